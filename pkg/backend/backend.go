@@ -1,0 +1,113 @@
+// Package backend defines a store of block devices of a given size.
+package backend
+
+import (
+	"context"
+	"regexp"
+
+	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/sys"
+)
+
+// FormatVersion is the on-disk format that this release writes. See docs/format.md.
+const FormatVersion = 1
+
+// Key names a volume within its pool: 32 hexadecimal digits.
+type Key string
+
+var keyPattern = regexp.MustCompile(`^[0-9a-f]{32}$`)
+
+// Valid reports whether the key is well formed, and so safe in a path or an argument.
+func (k Key) Valid() bool { return keyPattern.MatchString(string(k)) }
+
+// Block is the Content of a volume that is handed over raw.
+const Block = "block"
+
+// Record is what is stored with a volume when it is made.
+type Record struct {
+	Format int `json:"format"`
+	// Content is Block or the name of a filesystem.
+	Content string `json:"content"`
+	// Name is the name that the volume was created under.
+	Name string `json:"name"`
+	// Claim is "namespace/name" of the claim that it was made for, if known.
+	Claim string `json:"claim,omitempty"`
+}
+
+// Check refuses a record that this release cannot act on.
+func (r Record) Check() error {
+	switch {
+	case r.Format > FormatVersion:
+		return errs.Precondition.Errorf("it has format version %d and this release reads up to %d: upgrade the driver", r.Format, FormatVersion)
+	case r.Format < 1 || r.Content == "":
+		return errs.Damaged.Errorf("its record is incomplete: restore it as docs/format.md describes")
+	}
+	return nil
+}
+
+// Volume is a finished volume.
+type Volume struct {
+	Record
+	Key  Key
+	Size int64
+	// Problem says why the volume cannot be used, if so.
+	Problem error
+}
+
+// Space is a pool's accounts, in bytes that can be promised to volumes.
+type Space struct {
+	Total int64
+	Free  int64
+	// Returning is held by deleted volumes and will become free unaided.
+	Returning int64
+	// Shortage says why Free is less than the promises alone would leave.
+	Shortage string
+}
+
+// Draft is a volume that is not yet visible. Drafts that a crash leaves are removed on open.
+type Draft interface {
+	// Path is the file or device to format.
+	Path() string
+	// Zeroed reports whether every byte of the draft reads as zero.
+	Zeroed() bool
+	// Commit makes the volume durable and then visible.
+	Commit(ctx context.Context) error
+	// Abandon frees the draft, unless Commit made it visible.
+	Abandon(ctx context.Context) error
+}
+
+// Backend is one open pool. Calls for different keys may run at once; for one
+// key, only Lookup and Attached may run beside another. Every call can be repeated.
+type Backend interface {
+	// ID is the pool's UUID: 32 letters and digits.
+	ID() string
+	// Granule is the unit of size. Callers pass multiples of it.
+	Granule() int64
+	// Space answers without running a command or visiting the volumes.
+	Space() (Space, error)
+	// Refresh rereads whatever others may have changed.
+	Refresh(ctx context.Context) error
+
+	List() ([]Volume, error)
+	// Lookup fails with errs.NotFound only if the pool is sure.
+	Lookup(key Key) (Volume, error)
+
+	Allocate(ctx context.Context, volume Volume) (Draft, error)
+	// Grow brings the volume, and its device if attached, to at least size. It never shrinks.
+	Grow(ctx context.Context, key Key, size int64) error
+	// Delete fails with errs.InUse, touching nothing, if the volume is mounted or open.
+	Delete(ctx context.Context, key Key) error
+
+	// Attach returns the volume's device, making it if need be.
+	Attach(ctx context.Context, key Key) (sys.Device, error)
+	// Attached returns the volume's device, or no device.
+	Attached(key Key) (sys.Device, error)
+	// Detach gives up whatever an unused volume need not keep.
+	Detach(ctx context.Context, key Key) error
+
+	// Close gives up the pool. Attached volumes stay attached.
+	Close() error
+}
+
+// Missing is the error for a key that the pool does not hold.
+func Missing(key Key) error { return errs.NotFound.Errorf("the pool holds no volume %s", key) }

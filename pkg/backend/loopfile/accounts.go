@@ -1,0 +1,142 @@
+package loopfile
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/size"
+)
+
+type usage struct{ promised, allocated int64 }
+
+// accounts keeps running totals, so that asking for a pool's space costs one statfs.
+type accounts struct {
+	dir    *os.File
+	config Config
+	// host is the device number of the filesystem that holds the pool.
+	host uint64
+	// owed is promised but not yet allocated. Pools on the same filesystem must leave it.
+	owed atomic.Int64
+
+	mu      sync.Mutex
+	volumes map[backend.Key]usage
+	total   usage
+	// settled is allocated plus available at the last full count. Our volumes' writes
+	// and discards leave that sum alone, so it caps what a stale count would offer.
+	settled int64
+}
+
+// neighbours holds the *accounts of every open pool, as keys.
+var neighbours sync.Map
+
+func openAccounts(dir *os.File, config Config) (*accounts, error) {
+	var stat unix.Stat_t
+	if err := unix.Fstat(int(dir.Fd()), &stat); err != nil {
+		return nil, err
+	}
+	a := &accounts{dir: dir, config: config, host: stat.Dev, volumes: map[backend.Key]usage{}}
+	neighbours.Store(a, nil)
+	return a, nil
+}
+
+func (a *accounts) close() { neighbours.Delete(a) }
+
+func allocated(info fs.FileInfo) int64 {
+	stat, _ := info.Sys().(*syscall.Stat_t)
+	return min(stat.Blocks*512, info.Size())
+}
+
+func (a *accounts) keys() []backend.Key {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return slices.Collect(maps.Keys(a.volumes))
+}
+
+// measure calls stat under the lock, so that an older look never replaces a newer one.
+func (a *accounts) measure(key backend.Key, stat func() (fs.FileInfo, error)) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	before, now := a.volumes[key], usage{}
+	switch info, err := stat(); {
+	case err == nil:
+		now = usage{info.Size(), allocated(info)}
+		a.volumes[key] = now
+	case errors.Is(err, os.ErrNotExist):
+		delete(a.volumes, key)
+	default:
+		return
+	}
+	a.total.promised += now.promised - before.promised
+	a.total.allocated += now.allocated - before.allocated
+	a.owed.Store(max(0, size.Scale(a.total.promised, 1/a.config.Overcommit)-a.total.allocated))
+}
+
+func (a *accounts) hostSpace() (whole, available int64, err error) {
+	var host unix.Statfs_t
+	if err := unix.Fstatfs(int(a.dir.Fd()), &host); err != nil {
+		return 0, 0, fmt.Errorf("statfs %s: %w", a.config.Dir, err)
+	}
+	if host.Flags&unix.ST_RDONLY != 0 {
+		host.Bavail = 0
+	}
+	return int64(host.Blocks) * host.Frsize, int64(host.Bavail) * host.Frsize, nil
+}
+
+// settle marks the end of a full count.
+func (a *accounts) settle() error {
+	_, available, err := a.hostSpace()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if err == nil {
+		a.settled = a.total.allocated + available
+	}
+	return err
+}
+
+func (a *accounts) space() (backend.Space, error) {
+	a.mu.Lock()
+	total, settled := a.total, a.settled
+	a.mu.Unlock()
+	whole, available, err := a.hostSpace()
+	if err != nil {
+		return backend.Space{}, err
+	}
+	kept := a.config.Reserve.Of(whole) + a.owedByNeighbours()
+	backing := total.allocated + available
+	if a.config.Thin {
+		backing = min(backing, settled)
+	}
+	backing = max(0, backing-kept)
+
+	var space backend.Space
+	if a.config.Size > 0 && a.config.Size <= backing {
+		backing = a.config.Size
+	} else {
+		space.Shortage = fmt.Sprintf("the filesystem under %s has %s available for writing, of which %s must stay free",
+			a.config.Dir, size.Format(size.RoundDown(available, size.MiB)), size.Format(size.RoundUp(kept, size.MiB)))
+	}
+	space.Total = size.Scale(backing, a.config.Overcommit)
+	if available > kept {
+		space.Free = max(0, space.Total-total.promised)
+	}
+	return space, nil
+}
+
+func (a *accounts) owedByNeighbours() (owed int64) {
+	for key := range neighbours.Range {
+		if other, _ := key.(*accounts); other != a && other.host == a.host {
+			owed += other.owed.Load()
+		}
+	}
+	return owed
+}

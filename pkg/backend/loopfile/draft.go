@@ -1,0 +1,83 @@
+package loopfile
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+
+	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/sys"
+)
+
+type draft struct {
+	pool   *Pool
+	volume backend.Volume
+	dir    string
+	image  *os.File
+}
+
+// Allocate implements backend.Backend.
+func (p *Pool) Allocate(ctx context.Context, volume backend.Volume) (backend.Draft, error) {
+	d := &draft{pool: p, volume: volume, dir: volumeDir(volume.Key) + draftSuffix}
+	if err := d.allocate(); err != nil {
+		return nil, errors.Join(err, d.Abandon(ctx))
+	}
+	p.account(volume.Key)
+	return d, nil
+}
+
+func (d *draft) allocate() error {
+	root := d.pool.root
+	if err := d.pool.removeAll(d.dir); err != nil {
+		return err
+	}
+	err := sys.Step("make "+d.dir, func() (err error) {
+		if err = root.Mkdir(d.dir, 0o700); err == nil {
+			d.image, err = root.OpenFile(path.Join(d.dir, imageFile), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return d.pool.extend(d.image, 0, d.volume.Size)
+}
+
+// Path names the open image rather than its directory, which a mount could cover.
+func (d *draft) Path() string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), d.image.Fd()) }
+
+func (d *draft) Zeroed() bool { return true }
+
+func (d *draft) Commit(context.Context) error {
+	root, final := d.pool.root, volumeDir(d.volume.Key)
+	defer d.pool.account(d.volume.Key)
+	// mkfs may zero a range by punching a hole.
+	if err := d.pool.extend(d.image, 0, d.volume.Size); err != nil {
+		return err
+	}
+	if err := sys.Step("sync image", d.image.Sync); err != nil {
+		return err
+	}
+	record := volumeRecord{Record: d.volume.Record, SectorSize: d.pool.sectorSize}
+	if err := sys.WriteJSON(root, path.Join(d.dir, recordFile), record, sys.SurvivesPowerCut); err != nil {
+		return err
+	}
+	if err := sys.Rename(root, d.dir, final); err != nil {
+		return err
+	}
+	if err := sys.Sync(root, volumesDir); err != nil {
+		// A repeated call must not be given a volume that a power cut would turn back into a draft.
+		return errors.Join(err, root.Rename(final, d.dir))
+	}
+	return d.image.Close()
+}
+
+func (d *draft) Abandon(context.Context) error {
+	defer d.pool.account(d.volume.Key)
+	if d.image != nil {
+		_ = d.image.Close()
+	}
+	return d.pool.removeAll(d.dir)
+}

@@ -1,0 +1,131 @@
+package loopfile
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/size"
+	"github.com/headroom-csi/headroom/pkg/sys"
+)
+
+type volumeRecord struct {
+	backend.Record
+	SectorSize int64 `json:"sectorSize"`
+}
+
+func (p *Pool) readRecord(key backend.Key) (volumeRecord, error) {
+	return sys.ReadJSON[volumeRecord](p.root, path.Join(volumeDir(key), recordFile))
+}
+
+// Lookup implements backend.Backend.
+func (p *Pool) Lookup(key backend.Key) (backend.Volume, error) {
+	record, recordErr := p.readRecord(key)
+	image, imageErr := p.root.Stat(imagePath(key))
+	volume := backend.Volume{Record: record.Record, Key: key}
+	if imageErr == nil {
+		volume.Size = image.Size()
+	}
+	if recordErr != nil || imageErr != nil {
+		if _, err := p.root.Stat(volumeDir(key)); errors.Is(err, os.ErrNotExist) {
+			return backend.Volume{}, backend.Missing(key)
+		} else if err != nil {
+			return backend.Volume{}, errs.Unavailable.Errorf("cannot read %s: %w", p.config.Dir, err)
+		}
+	}
+	if recordErr != nil {
+		volume.Problem = errs.Damaged.Errorf("its record cannot be read (%w): restore it as docs/format.md describes", recordErr)
+	} else if volume.Problem = record.Check(); volume.Problem == nil && imageErr != nil {
+		volume.Problem = errs.Damaged.Errorf("its image is missing: put %s back, or delete the volume", filepath.Join(p.config.Dir, imagePath(key)))
+	}
+	return volume, nil
+}
+
+// List implements backend.Backend.
+func (p *Pool) List() ([]backend.Volume, error) {
+	keys, err := p.keys("")
+	if err != nil {
+		return nil, err
+	}
+	volumes := make([]backend.Volume, 0, len(keys))
+	for _, key := range keys {
+		if volume, err := p.Lookup(key); err == nil {
+			volumes = append(volumes, volume)
+		} else if !errors.Is(err, errs.NotFound) {
+			return nil, err
+		}
+	}
+	return volumes, nil
+}
+
+// extend lengthens an image, and in a thick pool allocates it from the given offset on.
+func (p *Pool) extend(image *os.File, from, to int64) error {
+	err := sys.Step("allocate image", func() error {
+		if p.config.Thin {
+			return image.Truncate(to)
+		}
+		return unix.Fallocate(int(image.Fd()), 0, from, to-from)
+	})
+	switch {
+	case errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT):
+		return errs.NoSpace.Errorf("%w", err)
+	case errors.Is(err, unix.EFBIG):
+		return errs.OutOfRange.Errorf("the filesystem under %s cannot hold a file of %s: ask for less, or use an LVM pool", p.config.Dir, size.Format(to))
+	}
+	return err
+}
+
+// Grow implements backend.Backend.
+func (p *Pool) Grow(_ context.Context, key backend.Key, want int64) error {
+	image, err := p.openImage(key, os.O_RDWR)
+	if err != nil {
+		return err
+	}
+	defer image.Close()
+	defer p.account(key)
+	info, err := image.Stat()
+	if err != nil {
+		return err
+	}
+	if present := info.Size(); present < want {
+		if err := p.extend(image, present, want); err != nil {
+			// No device has seen the new range yet, so a partial allocation can go back.
+			_ = image.Truncate(present)
+			return err
+		}
+	}
+	// A filesystem must never be longer than its image, even after a power cut.
+	if err := sys.Step("sync image", image.Sync); err != nil {
+		return err
+	}
+	return resizeDevice(image, max(want, info.Size()))
+}
+
+// Delete implements backend.Backend.
+func (p *Pool) Delete(ctx context.Context, key backend.Key) error {
+	defer p.account(key)
+	deleted := volumeDir(key) + deletedSuffix
+	if _, err := p.root.Stat(volumeDir(key)); err == nil {
+		if err := p.release(ctx, key); err != nil {
+			return err
+		}
+		if err := p.removeAll(deleted); err != nil {
+			return err
+		}
+		if err := sys.Rename(p.root, volumeDir(key), deleted); err != nil {
+			return err
+		}
+	} else if !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	if err := sys.Sync(p.root, volumesDir); err != nil {
+		return err
+	}
+	return errors.Join(p.removeAll(deleted), p.removeAll(volumeDir(key)+draftSuffix))
+}

@@ -1,0 +1,109 @@
+package lvm
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/headroom-csi/headroom/pkg/sys"
+)
+
+const mapperControl = "/dev/mapper/control"
+
+// mapping is what the kernel says about an active logical volume. Asking takes
+// microseconds, where asking lvm takes a process.
+type mapping struct {
+	device sys.Device
+	uuid   string
+	opens  int32
+	// empty means that an lvm command died before it gave the device a table.
+	empty bool
+	// unsettled means that an lvm command died between loading a table and resuming it.
+	unsettled bool
+	// status is the first target's status line.
+	status string
+}
+
+type mapperRequest struct {
+	header unix.DmIoctl
+	target unix.DmTargetSpec
+	text   [512]byte
+}
+
+// askMapper looks a mapping up by uuid, or else by name. An inactive volume has no device.
+func askMapper(command uintptr, uuid, name string) (mapping, error) {
+	control, err := os.OpenFile(mapperControl, os.O_RDWR, 0)
+	if err != nil {
+		return mapping{}, err
+	}
+	defer control.Close()
+	var request mapperRequest
+	request.header = unix.DmIoctl{
+		Version:    [3]uint32{unix.DM_VERSION_MAJOR},
+		Data_size:  uint32(unsafe.Sizeof(request)),
+		Data_start: uint32(unsafe.Offsetof(request.target)),
+		Flags:      unix.DM_NOFLUSH_FLAG,
+	}
+	copy(request.header.Uuid[:unix.DM_UUID_LEN-1], uuid)
+	copy(request.header.Name[:unix.DM_NAME_LEN-1], name)
+	if err := sys.Ioctl(control, command, &request); errors.Is(err, unix.ENXIO) {
+		return mapping{}, nil
+	} else if err != nil {
+		return mapping{}, fmt.Errorf("ask the device mapper: %w", err)
+	}
+	device, err := sys.DeviceNamed(fmt.Sprintf("dm-%d", unix.Minor(request.header.Dev)))
+	flags := request.header.Flags
+	return mapping{
+		device:    device,
+		uuid:      unix.ByteSliceToString(request.header.Uuid[:]),
+		opens:     request.header.Open_count,
+		empty:     flags&unix.DM_ACTIVE_PRESENT_FLAG == 0,
+		unsettled: flags&(unix.DM_SUSPEND_FLAG|unix.DM_INACTIVE_PRESENT_FLAG) != 0,
+		status:    unix.ByteSliceToString(request.text[:]),
+	}, err
+}
+
+func (p *Pool) mapperUUID(volumeUUID string) string {
+	return "LVM-" + p.groupUUID + plainUUID(volumeUUID)
+}
+
+func (p *Pool) mappingOf(volume logicalVolume) (mapping, error) {
+	return askMapper(unix.DM_DEV_STATUS, p.mapperUUID(volume.UUID), "")
+}
+
+// uuidOf returns the UUID of an active logical volume.
+func (p *Pool) uuidOf(name string) (string, error) {
+	escape := strings.NewReplacer("-", "--").Replace
+	found, err := askMapper(unix.DM_DEV_STATUS, "", escape(p.config.Group)+"-"+escape(name))
+	uuid, ok := strings.CutPrefix(found.uuid, p.mapperUUID(""))
+	if err == nil && !ok {
+		err = fmt.Errorf("%s is not active: allow it in activation/volume_list of lvm.conf", p.fullName(name))
+	}
+	return uuid, err
+}
+
+// thinFullAt is the percentage of a thin pool's data or metadata at which it makes no new promises.
+const thinFullAt = 90
+
+// thinShortage reads a thin pool's status line and says why it must promise no more, if so.
+// Data counts only with overcommit; without it, every promised block has a place.
+func thinShortage(status string, overcommitted bool) string {
+	var transaction, metadata, metadataTotal, data, dataTotal int64
+	var heldRoot, mode string
+	_, err := fmt.Sscanf(status, "%d %d/%d %d/%d %s %s", &transaction, &metadata, &metadataTotal, &data, &dataTotal, &heldRoot, &mode)
+	switch {
+	case err != nil || metadataTotal <= 0 || dataTotal <= 0:
+		return fmt.Sprintf("the thin pool has failed (%q): repair it with lvconvert --repair", status)
+	case metadata*100 >= metadataTotal*thinFullAt:
+		return fmt.Sprintf("the thin pool's metadata is %d%% full: extend it with lvextend --poolmetadatasize", metadata*100/metadataTotal)
+	case mode == "out_of_data_space" || overcommitted && data*100 >= dataTotal*thinFullAt:
+		return fmt.Sprintf("the thin pool's data is %d%% full: extend it with lvextend", data*100/dataTotal)
+	case mode != "rw":
+		return "the thin pool is read-only: extend its metadata, or repair it with lvconvert --repair"
+	}
+	return ""
+}

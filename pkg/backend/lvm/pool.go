@@ -1,0 +1,176 @@
+// Package lvm keeps volumes as thick or thin logical volumes of one volume group.
+package lvm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/sys"
+)
+
+// lockDir is LVM's own, which every user of a group must share.
+const lockDir = "/run/lock/lvm"
+
+// Config describes a pool.
+type Config struct {
+	Group string
+	// ThinPool, if set, is the thin pool in Group that holds the volumes.
+	ThinPool   string
+	Overcommit float64
+}
+
+// Pool implements backend.Backend.
+type Pool struct {
+	config    Config
+	id        string
+	groupUUID string
+	granule   int64
+	owner     *sys.Lock
+	// running is inherited by each lvm command. One that outlives a killed
+	// driver thus keeps the next driver waiting until its change is visible.
+	running *sys.Lock
+	wiper   *wiper
+
+	// turn lets one lvm command run at a time, as LVM's own lock would, and guards devices.
+	turn    sync.Mutex
+	devices []string
+
+	mu        sync.Mutex
+	inventory inventory
+	// doubt is why the last report failed. While it is set, the inventory may be wrong.
+	doubt error
+	// missing says which devices the group lacks, if any.
+	missing string
+}
+
+// Open takes ownership of a pool and finishes what a crash left.
+func Open(ctx context.Context, config Config) (*Pool, error) {
+	if err := sys.RequireTool("lvm", "lvm2"); err != nil {
+		return nil, err
+	}
+	p := &Pool{config: config}
+	if err := p.open(ctx); err != nil {
+		_ = p.Close()
+		return nil, err
+	}
+	p.wiper = startWiper(context.WithoutCancel(ctx), p)
+	return p, nil
+}
+
+func (p *Pool) open(ctx context.Context) error {
+	if err := os.MkdirAll(lockDir, 0o700); err != nil {
+		return err
+	}
+	// The locks go by name, so that they can be held before the first report is read.
+	lockPath := filepath.Join(lockDir, "headroom@"+p.config.Group+"@"+p.config.ThinPool)
+	var err error
+	if p.owner, err = sys.Own(ctx, lockPath+"@owner"); err != nil {
+		return err
+	}
+	if p.running, err = sys.TakeLock(ctx, lockPath+"@commands", reportTimeout); err != nil {
+		return fmt.Errorf("an lvm command of an earlier run has not ended (%w): wait for it", err)
+	}
+	found, err := p.readReport(ctx, nil)
+	if err != nil {
+		return err
+	}
+	if _, err := askMapper(unix.DM_DEV_STATUS, "LVM-", ""); err != nil {
+		return fmt.Errorf("the device mapper is not available (%w): run `modprobe dm_mod`, and give a container the host's /dev", err)
+	}
+	if p.id, err = found.poolID(p.config); err != nil {
+		return err
+	}
+	p.groupUUID, p.granule = plainUUID(found.Groups[0].UUID), found.Groups[0].ExtentSize
+	if err := p.adopt(found); err != nil {
+		return err
+	}
+	p.recover(ctx)
+	return nil
+}
+
+// recover resumes volumes that a killed command left suspended, and removes drafts.
+// What fails is left for the next call on that volume, so that it blocks no other.
+func (p *Pool) recover(ctx context.Context) {
+	for _, volume := range p.snapshot("") {
+		_, err := p.settle(ctx, volume)
+		if _, isDraft := keyAfter(draftPrefix, volume.Name); isDraft && err == nil {
+			err = p.removeDraft(ctx, volume.Name)
+		}
+		if err != nil {
+			slog.Warn("cannot recover a logical volume", "name", p.fullName(volume.Name), "error", err)
+		}
+	}
+}
+
+// snapshot returns our logical volumes whose names start with prefix.
+func (p *Pool) snapshot(prefix string) []logicalVolume {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var volumes []logicalVolume
+	for name, volume := range p.inventory.volumes {
+		if strings.HasPrefix(name, prefix) {
+			volumes = append(volumes, volume)
+		}
+	}
+	return volumes
+}
+
+// ID implements backend.Backend.
+func (p *Pool) ID() string { return p.id }
+
+// Granule implements backend.Backend.
+func (p *Pool) Granule() int64 { return p.granule }
+
+// Space implements backend.Backend.
+func (p *Pool) Space() (backend.Space, error) {
+	p.mu.Lock()
+	space := backend.Space{Total: p.inventory.total, Free: max(0, p.inventory.free), Returning: p.inventory.returning, Shortage: p.missing}
+	doubt := p.doubt
+	p.mu.Unlock()
+	if doubt != nil {
+		return backend.Space{}, doubt
+	}
+	if p.config.ThinPool != "" && space.Shortage == "" {
+		thin, err := askMapper(unix.DM_TABLE_STATUS, p.mapperUUID(p.id)+"-tpool", "")
+		if err != nil {
+			return backend.Space{}, err
+		}
+		if thin.status != "" {
+			space.Shortage = thinShortage(thin.status, p.config.Overcommit > 1)
+		}
+	}
+	if space.Shortage != "" {
+		space.Free, space.Returning = 0, 0
+	}
+	return space, nil
+}
+
+// Refresh implements backend.Backend.
+func (p *Pool) Refresh(ctx context.Context) error {
+	p.turn.Lock()
+	defer p.turn.Unlock()
+	// A caller that gives up says nothing about the pool, so it must not leave it in doubt.
+	return p.reread(context.WithoutCancel(ctx))
+}
+
+// Close implements backend.Backend.
+func (p *Pool) Close() (err error) {
+	if p.wiper != nil {
+		p.wiper.stop()
+	}
+	for _, lock := range []*sys.Lock{p.running, p.owner} {
+		if lock != nil {
+			err = errors.Join(err, lock.Close())
+		}
+	}
+	return err
+}

@@ -1,0 +1,115 @@
+package lvm
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/url"
+	"strconv"
+	"strings"
+
+	"github.com/headroom-csi/headroom/pkg/backend"
+)
+
+// The marks on our logical volumes. See docs/format.md.
+const (
+	volumePrefix  = "hr-"
+	draftPrefix   = "hr-new-"
+	deletedPrefix = "hr-wipe-"
+	tagPrefix     = "headroom-csi.io/"
+)
+
+// reportArgs asks for one group, its devices and its logical volumes in one command.
+var reportArgs = []string{
+	"--reportformat", "json", "--units", "b", "--nosuffix", "--binary",
+	"--configreport", "vg", "-o", "vg_uuid,vg_extent_size,vg_size,vg_free,vg_missing_pv_count",
+	"--configreport", "pv", "-o", "pv_name",
+	"--configreport", "lv", "-o", "lv_name,lv_uuid,lv_size,lv_tags,pool_lv,lv_layout",
+	"--configreport", "seg", "-o", "lv_uuid,zero",
+	"--configreport", "pvseg", "-o", "pvseg_start",
+}
+
+type report struct {
+	Groups []struct {
+		UUID       string `json:"vg_uuid"`
+		ExtentSize int64  `json:"vg_extent_size,string"`
+		Size       int64  `json:"vg_size,string"`
+		Free       int64  `json:"vg_free,string"`
+		Missing    int    `json:"vg_missing_pv_count,string"`
+	} `json:"vg"`
+	Devices []struct {
+		Name string `json:"pv_name"`
+	} `json:"pv"`
+	Volumes  []logicalVolume `json:"lv"`
+	Segments []struct {
+		UUID string `json:"lv_uuid"`
+		Zero string `json:"zero"`
+	} `json:"seg"`
+}
+
+type logicalVolume struct {
+	Name     string `json:"lv_name"`
+	UUID     string `json:"lv_uuid"`
+	Size     int64  `json:"lv_size,string"`
+	Tags     string `json:"lv_tags"`
+	ThinPool string `json:"pool_lv"`
+	Layout   string `json:"lv_layout"`
+}
+
+func parseReport(output []byte) (report, error) {
+	var parsed struct {
+		Reports []report `json:"report"`
+	}
+	if err := json.Unmarshal(output, &parsed); err != nil {
+		return report{}, fmt.Errorf("read LVM's report: %w", err)
+	}
+	if len(parsed.Reports) != 1 || len(parsed.Reports[0].Groups) != 1 || parsed.Reports[0].Groups[0].ExtentSize <= 0 {
+		return report{}, errors.New("LVM's report does not describe exactly one volume group")
+	}
+	return parsed.Reports[0], nil
+}
+
+func plainUUID(uuid string) string { return strings.ReplaceAll(uuid, "-", "") }
+
+// A tag allows few characters, so text is URL-encoded, with # standing for %.
+var (
+	toTag   = strings.NewReplacer("%2F", "/", "%", "#", "~", "#7E")
+	fromTag = strings.NewReplacer("#", "%")
+)
+
+func encodeTags(record backend.Record) []string {
+	var tags []string
+	for _, tag := range [][2]string{
+		{"format", strconv.Itoa(record.Format)}, {"content", record.Content}, {"name", record.Name}, {"claim", record.Claim},
+	} {
+		if tag[1] != "" {
+			tags = append(tags, tagPrefix+tag[0]+"="+toTag.Replace(url.QueryEscape(tag[1])))
+		}
+	}
+	return tags
+}
+
+// decodeTags returns the record in a comma-separated list of tags, and whether any tag is ours.
+func decodeTags(tags string) (record backend.Record, ours bool) {
+	for tag := range strings.SplitSeq(tags, ",") {
+		setting, ok := strings.CutPrefix(tag, tagPrefix)
+		if !ok {
+			continue
+		}
+		ours = true
+		name, encoded, _ := strings.Cut(setting, "=")
+		// What does not decode stays empty, which Record.Check reports if it matters.
+		value, _ := url.QueryUnescape(fromTag.Replace(encoded))
+		switch name {
+		case "format":
+			record.Format, _ = strconv.Atoi(value)
+		case "content":
+			record.Content = value
+		case "name":
+			record.Name = value
+		case "claim":
+			record.Claim = value
+		}
+	}
+	return record, ours
+}

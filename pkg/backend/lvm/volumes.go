@@ -1,0 +1,186 @@
+package lvm
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/sys"
+)
+
+func volumeName(key backend.Key) string { return volumePrefix + string(key) }
+
+func (p *Pool) named(name string) (logicalVolume, bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	volume, ok := p.inventory.volumes[name]
+	return volume, ok
+}
+
+func (p *Pool) find(key backend.Key) (logicalVolume, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	volume, ok := p.inventory.volumes[volumeName(key)]
+	switch {
+	case ok:
+		return volume, nil
+	case p.doubt != nil:
+		return volume, p.doubt
+	}
+	return volume, backend.Missing(key)
+}
+
+func describe(key backend.Key, volume logicalVolume) backend.Volume {
+	record, _ := decodeTags(volume.Tags)
+	return backend.Volume{Record: record, Key: key, Size: volume.Size, Problem: record.Check()}
+}
+
+// Lookup implements backend.Backend.
+func (p *Pool) Lookup(key backend.Key) (backend.Volume, error) {
+	volume, err := p.find(key)
+	if err != nil {
+		return backend.Volume{}, err
+	}
+	return describe(key, volume), nil
+}
+
+// List implements backend.Backend.
+func (p *Pool) List() ([]backend.Volume, error) {
+	var volumes []backend.Volume
+	for _, volume := range p.snapshot(volumePrefix) {
+		if key, ok := keyAfter(volumePrefix, volume.Name); ok {
+			volumes = append(volumes, describe(key, volume))
+		}
+	}
+	return volumes, nil
+}
+
+// Grow implements backend.Backend.
+func (p *Pool) Grow(ctx context.Context, key backend.Key, want int64) error {
+	volume, err := p.find(key)
+	if err != nil {
+		return err
+	}
+	if needs := want - volume.Size; needs > 0 {
+		volume.Size = want
+		err := p.apply(ctx, change{
+			verb: "lvextend", args: []string{"--size", bytesArg(want), p.fullName(volume.Name)}, needs: needs,
+			remember: func(i *inventory) error { i.put(volume); return nil },
+			done:     func(i *inventory) bool { return i.volumes[volume.Name].Size >= want },
+		})
+		if err != nil {
+			return err
+		}
+	}
+	_, err = p.settle(ctx, volume)
+	return err
+}
+
+// settle makes the kernel's device, if there is one, agree with LVM's metadata.
+func (p *Pool) settle(ctx context.Context, volume logicalVolume) (sys.Device, error) {
+	found, err := p.mappingOf(volume)
+	if err != nil || !found.device.Exists() {
+		return sys.Device{}, err
+	}
+	if found.unsettled || found.device.CheckSize(volume.Size) != nil {
+		if err := p.apply(ctx, change{verb: "lvchange", args: []string{"--refresh", p.fullName(volume.Name)}}); err != nil {
+			return sys.Device{}, err
+		}
+	}
+	return found.device, found.device.CheckSize(volume.Size)
+}
+
+func (p *Pool) activate(ctx context.Context, volume logicalVolume) (sys.Device, error) {
+	if found, err := p.mappingOf(volume); err != nil {
+		return sys.Device{}, err
+	} else if !found.device.Exists() || found.empty {
+		if err := p.apply(ctx, change{verb: "lvchange", args: []string{"--activate", "y", "--ignoreactivationskip", p.fullName(volume.Name)}}); err != nil {
+			return sys.Device{}, err
+		}
+	}
+	device, err := p.settle(ctx, volume)
+	if err == nil && !device.Exists() {
+		err = fmt.Errorf("%s did not become active: check it with lvs", p.fullName(volume.Name))
+	}
+	return device, err
+}
+
+// Attach implements backend.Backend.
+func (p *Pool) Attach(ctx context.Context, key backend.Key) (sys.Device, error) {
+	volume, err := p.find(key)
+	if err != nil {
+		return sys.Device{}, err
+	}
+	return p.activate(ctx, volume)
+}
+
+// Attached implements backend.Backend.
+func (p *Pool) Attached(key backend.Key) (sys.Device, error) {
+	volume, err := p.find(key)
+	if err != nil {
+		return sys.Device{}, err
+	}
+	found, err := p.mappingOf(volume)
+	return found.device, err
+}
+
+// Detach implements backend.Backend. An active volume costs nothing, and activating it again takes a command.
+func (p *Pool) Detach(context.Context, backend.Key) error { return nil }
+
+// Delete implements backend.Backend.
+func (p *Pool) Delete(ctx context.Context, key backend.Key) error {
+	if err := p.removeDraft(ctx, draftPrefix+string(key)); err != nil {
+		return err
+	}
+	volume, err := p.find(key)
+	if errors.Is(err, errs.NotFound) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	err = sys.WhileBusy(func() error {
+		found, err := p.mappingOf(volume)
+		if err == nil && found.opens > 0 {
+			return unix.EBUSY
+		}
+		return err
+	})
+	switch {
+	case errors.Is(err, unix.EBUSY):
+		return errs.InUse.Errorf("%s is mounted or open", p.fullName(volume.Name))
+	case err != nil:
+		return err
+	case p.config.ThinPool != "":
+		return p.remove(ctx, volume.Name)
+	}
+	// The suffix lets the same key be made and deleted again while this one is wiped.
+	if err := p.rename(ctx, volume, deletedPrefix+string(key)+"-"+rand.Text()[:6]); err != nil {
+		return err
+	}
+	p.wiper.wake()
+	return nil
+}
+
+func (p *Pool) rename(ctx context.Context, volume logicalVolume, to string) error {
+	from := volume.Name
+	volume.Name = to
+	return p.apply(ctx, change{
+		verb: "lvrename", args: []string{p.config.Group, from, to},
+		remember: func(i *inventory) error { i.drop(from); i.put(volume); return nil },
+		done:     func(i *inventory) bool { return i.has(to) && !i.has(from) },
+	})
+}
+
+func (p *Pool) remove(ctx context.Context, name string) error {
+	return p.apply(ctx, change{
+		verb: "lvremove", args: []string{"--yes", p.fullName(name)},
+		remember: func(i *inventory) error { i.drop(name); return nil },
+		done:     func(i *inventory) bool { return !i.has(name) },
+	})
+}

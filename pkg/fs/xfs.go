@@ -1,0 +1,115 @@
+package fs
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"os"
+	"strings"
+	"sync/atomic"
+
+	"k8s.io/apimachinery/pkg/util/version"
+
+	"github.com/headroom-csi/headroom/pkg/size"
+	"github.com/headroom-csi/headroom/pkg/sys"
+)
+
+type xfs struct{}
+
+const (
+	xfsGetGeometry = 0x8100587e // XFS_IOC_FSGEOMETRY
+	xfsGrowData    = 0x4010586e // XFS_IOC_FSGROWFSDATA
+
+	// xfsMostGroups bounds growth, since mounting takes time and memory for each allocation group.
+	xfsMostGroups = 65536
+	// xfsSmallestGroup is the least that mkfs accepts for the second group, which it insists on.
+	xfsSmallestGroup = 16 * size.MiB
+	// xfsRoomyGroup is large enough that more groups, which allocate in parallel, are worth more than larger ones.
+	xfsRoomyGroup = 16 * size.GiB
+)
+
+func (xfs) Name() string { return "xfs" }
+
+func (xfs) Sizes() (least, most int64) { return 300 * size.MiB, size.Max }
+
+// xfsFeatureArgs pins the features to those of Linux 5.10. mkfs refuses an option newer than itself.
+func xfsFeatureArgs(mkfs *version.Version) []string {
+	args := []string{"-m", "crc=1,finobt=1,reflink=1,rmapbt=0,bigtime=1,inobtcount=1"}
+	for _, later := range []struct{ since, section, option string }{
+		{"5.19", "-i", "nrext64=0"}, {"6.10", "-i", "exchange=0"}, {"6.10", "-n", "parent=0"}, {"6.13", "-m", "metadir=0"},
+	} {
+		if mkfs.AtLeast(version.MustParseGeneric(later.since)) {
+			args = append(args, later.section, later.option)
+		}
+	}
+	return args
+}
+
+var knownMkfsVersion atomic.Pointer[version.Version]
+
+func mkfsXFSVersion(ctx context.Context) (*version.Version, error) {
+	if known := knownMkfsVersion.Load(); known != nil {
+		return known, nil
+	}
+	output, err := sys.Command{Name: "mkfs.xfs", Args: []string{"-V"}}.Output(ctx)
+	if err != nil {
+		return nil, err
+	}
+	found, err := version.ParseGeneric(strings.TrimPrefix(strings.TrimSpace(string(output)), "mkfs.xfs version "))
+	knownMkfsVersion.Store(found)
+	return found, err
+}
+
+func (xfs) Make(ctx context.Context, target Blank) error {
+	mkfs, err := mkfsXFSVersion(ctx)
+	if err != nil {
+		return err
+	}
+	// 4 KiB sectors mount on any device, so the image can move between pools.
+	args := append(xfsFeatureArgs(mkfs), "-q", "-f", "-K", "-b", "size=4096", "-s", "size=4096")
+	// Growth adds groups of the first size, so a small volume gets the largest that it can.
+	// A disk's stripe hints would move that size, and soon go stale under LVM anyway.
+	if target.Size < 4*xfsRoomyGroup {
+		groupSize := min(target.Size-xfsSmallestGroup, xfsRoomyGroup)
+		args = append(args, "-d", fmt.Sprint("noalign,agsize=", groupSize), "-l", "agnum=0")
+	}
+	return sys.Command{Name: "mkfs.xfs", Args: append(args, target.Path)}.Run(ctx)
+}
+
+func xfsGeometry(blockSize, groupBlocks uint32, blocks uint64) Geometry {
+	g := Geometry{BlockSize: int64(blockSize), GroupBlocks: int64(groupBlocks), Blocks: int64(blocks)}
+	g.MaxBytes = size.Scale(g.BlockSize*g.GroupBlocks, xfsMostGroups)
+	return g
+}
+
+func (xfs) parse(superblock []byte) (Geometry, bool) {
+	const blockSize, blocks, groupBlocks = 4, 8, 84
+	order := binary.BigEndian
+	geometry := xfsGeometry(order.Uint32(superblock[blockSize:]), order.Uint32(superblock[groupBlocks:]), order.Uint64(superblock[blocks:]))
+	return geometry, string(superblock[:4]) == "XFSB"
+}
+
+func (xfs) live(root *os.File, _ sys.Device) (Geometry, error) {
+	var reply struct {
+		blockSize, _, groupBlocks, _, _, _, _, inodePercent uint32
+		blocks                                              uint64
+		_                                                   [216]byte
+	}
+	if err := sys.Ioctl(root, xfsGetGeometry, &reply); err != nil {
+		return Geometry{}, fmt.Errorf("read the xfs geometry: %w", err)
+	}
+	geometry := xfsGeometry(reply.blockSize, reply.groupBlocks, reply.blocks)
+	geometry.inodePercent = reply.inodePercent
+	return geometry, nil
+}
+
+func (xfs) resize(root *os.File, now Geometry, blocks int64) error {
+	request := struct {
+		blocks          int64
+		inodePercent, _ uint32
+	}{blocks: blocks, inodePercent: now.inodePercent}
+	return sys.Step("grow xfs", func() error { return sys.Ioctl(root, xfsGrowData, &request) })
+}
+
+// repair has nothing to do: xfs replays its log at mount, and xfs_repair can drop data.
+func (xfs) repair(context.Context, sys.Device) error { return nil }

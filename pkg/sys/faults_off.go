@@ -1,0 +1,3 @@
+package sys
+
+func injectFault(string) error { return nil }

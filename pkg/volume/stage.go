@@ -1,0 +1,217 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+
+	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/fs"
+	"github.com/headroom-csi/headroom/pkg/sys"
+)
+
+// stagedNode is the file, inside its staging directory, that a block volume is bound to.
+const stagedNode = "headroom-device"
+
+// Access is how a caller means to use a volume.
+type Access struct {
+	Block bool
+	// Filesystem is nil if the caller takes whichever the volume has.
+	Filesystem fs.Type
+	Options    fs.Options
+	ReadOnly   bool
+	// Exclusive allows only one target at a time.
+	Exclusive bool
+}
+
+// CheckAccess fails if the volume cannot be used in that way.
+func (i Info) CheckAccess(access Access) error {
+	switch {
+	case i.Problem != nil:
+		return i.Problem
+	case access.Block && !i.IsBlock():
+		return errs.Precondition.Errorf("it was created as %s, not as a block volume: use it as a filesystem", i.Content)
+	case !access.Block && i.IsBlock():
+		return errs.Precondition.Errorf("it was created as a block volume and is never formatted or mounted: use it as a block device")
+	case access.Filesystem != nil && access.Filesystem.Name() != i.Content:
+		return errs.Precondition.Errorf("it holds %s and is never formatted again: ask for %[1]s, not %s", i.Content, access.Filesystem.Name())
+	}
+	return nil
+}
+
+func (v *volume) stagingPoint(dir string) string {
+	if v.IsBlock() {
+		return filepath.Join(dir, stagedNode)
+	}
+	return dir
+}
+
+// Stage mounts a volume at dir, and finishes any growth that is due. It never formats.
+func (m *Manager) Stage(ctx context.Context, id ID, dir string, access Access) error {
+	ctx = context.WithoutCancel(ctx)
+	return m.change(id, func(v *volume) error {
+		if err := v.CheckAccess(access); err != nil {
+			return err
+		}
+		use, err := m.useOf(id)
+		if err != nil {
+			return err
+		}
+		wanted := mountNote{Path: v.stagingPoint(dir), Options: access.Options}
+		mounted, err := use.checkFree(wanted)
+		if err != nil {
+			return err
+		}
+		if use.staging != nil && use.staging.Path != wanted.Path {
+			return errs.Precondition.Errorf("it is staged at %s: unstage it there first", use.staging.Path)
+		}
+		err = v.stage(ctx, use, wanted, mounted)
+		if err != nil && !mounted && len(use.targets) == 0 && use.checkUnbound() == nil {
+			v.release(ctx)
+		}
+		return err
+	})
+}
+
+// checkFree reports whether the wanted mount exists already, and fails if another is in its place.
+func (u *use) checkFree(wanted mountNote) (mounted bool, err error) {
+	occupant, note, err := u.at(wanted.Path)
+	switch {
+	case occupant == somethingElse:
+		return false, errs.Conflict.Errorf("something else is mounted at %s: unmount it, or use another path", wanted.Path)
+	case note != nil && (!note.Options.Equal(wanted.Options) || note.Exclusive != wanted.Exclusive):
+		return false, errs.Conflict.Errorf("it is mounted at %s with other options, access mode or read-only setting: unmount it there first", wanted.Path)
+	}
+	return occupant == thisVolume, err
+}
+
+func (v *volume) stage(ctx context.Context, use *use, wanted mountNote, mounted bool) (err error) {
+	if use.device, err = v.pool.Attach(ctx, v.Key); err != nil {
+		return err
+	}
+	// A read-only mount cannot grow, so this is the last chance.
+	if !mounted && wanted.Options.ReadOnly() && v.looksUngrown(use.device) {
+		v.catchUp(ctx, use)
+	}
+	if wanted.Device = use.device.Number; use.staging == nil {
+		use.staging = &wanted
+		if err := use.save(); err != nil {
+			return err
+		}
+	}
+	if !mounted {
+		err := v.place(wanted.Path, func() (fs.Mount, error) {
+			if v.IsBlock() {
+				return fs.OpenNode(use.device)
+			}
+			return v.mountFilesystem(ctx, use.device, wanted.Options)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	v.catchUp(ctx, use)
+	return nil
+}
+
+func (v *volume) looksUngrown(device sys.Device) bool {
+	if v.IsBlock() {
+		return false
+	}
+	geometry, err := fs.Inspect(v.filesystem, device)
+	return err == nil && !geometry.Fills(v.Size)
+}
+
+// catchUp finishes an earlier growth. Its failure never keeps a pod from its data.
+func (v *volume) catchUp(ctx context.Context, use *use) {
+	if _, err := v.grow(ctx, use, v.Size, DeviceAndFilesystem); err != nil {
+		slog.WarnContext(ctx, "the volume is staged at its old size", "volume", v.ID.String(), "reason", err)
+	}
+}
+
+// mountFilesystem checks the filesystem first, unless it is in use or must not be written to.
+func (v *volume) mountFilesystem(ctx context.Context, device sys.Device, options fs.Options) (fs.Mount, error) {
+	if !options.ReadOnly() && !device.Claimed() {
+		if err := fs.Prepare(ctx, v.filesystem, device); err != nil {
+			return fs.Mount{}, err
+		}
+	}
+	return fs.Open(v.filesystem, device, options, nil)
+}
+
+// place opens a mount and puts it at path, making the directory or file to hold it.
+func (v *volume) place(path string, open func() (fs.Mount, error)) error {
+	mount, err := open()
+	if err != nil {
+		return err
+	}
+	defer mount.Close()
+	err = sys.Step("make mount point", func() error {
+		if !v.IsBlock() {
+			return os.MkdirAll(path, 0o750)
+		}
+		if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
+			return err
+		}
+		file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, 0o600)
+		if err != nil {
+			return err
+		}
+		return file.Close()
+	})
+	if err != nil {
+		return err
+	}
+	return mount.Place(path)
+}
+
+// Unstage unmounts a volume from dir. It leaves alone whatever else is mounted there.
+func (m *Manager) Unstage(ctx context.Context, id ID, dir string) error {
+	return m.exclusively(id.Key, func() error {
+		use, err := m.useOf(id)
+		if err != nil {
+			return err
+		}
+		node := filepath.Join(dir, stagedNode)
+		if use.staging != nil && use.staging.Path != dir && use.staging.Path != node {
+			return nil
+		}
+		if len(use.targets) > 0 {
+			return errs.InUse.Errorf("it is published at %s: unpublish it first", use.targets[0].Path)
+		}
+		if err := use.unstage(dir, node); err != nil {
+			return err
+		}
+		if v, err := m.find(id); err == nil && use.device.Exists() {
+			if err = v.giveUpView(use); err == nil {
+				err = v.pool.Detach(ctx, id.Key)
+			}
+			// A mount that lingers in some container is no reason to hold up the pod's end.
+			if err != nil && !errors.Is(err, errs.InUse) {
+				return err
+			}
+		}
+		return errors.Join(m.book.forget(id), m.checkExists(use))
+	})
+}
+
+func (u *use) unstage(dir, node string) error {
+	switch occupant, _, err := u.at(dir); {
+	case err != nil || occupant == somethingElse:
+		return err
+	case occupant == thisVolume:
+		fs.Thaw(dir)
+		return fs.Unmount(dir)
+	}
+	return u.vacate(node)
+}
+
+// checkExists fails if the volume's pool is sure that it does not exist, and it was not mounted.
+func (m *Manager) checkExists(use *use) error {
+	if _, err := m.find(use.id); errors.Is(err, errs.NotFound) && len(use.all()) == 0 {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,69 @@
+package bench
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/headroom-csi/headroom/pkg/size"
+	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/rig"
+)
+
+// newPool keeps a loop pool off the lab's scratch filesystem, which on the host is a loop device itself.
+func newPool(b *testing.B, kind rig.Kind, bytes int64) *rig.Pool {
+	b.Helper()
+	if kind.LVM || lab.InGuest() {
+		return kind.NewPool(b, bytes)
+	}
+	return kind.LoopPool(rig.DirIn(b, lab.Shared()))
+}
+
+// BenchmarkGrowth grows two like volumes by turns: one over the socket, and one with the bare tools.
+func BenchmarkGrowth(b *testing.B) {
+	const rounds, step = 21, 256 * size.MiB
+	for _, kind := range rig.Kinds {
+		for _, filesystem := range []string{rig.Ext4, rig.XFS} {
+			lab.Run(b, kind.Name+"/"+filesystem, kind.Need(filesystem), func(b *testing.B) {
+				d := rig.Start(b, newPool(b, kind, 16*size.GiB))
+				ours, theirs := d.Create(filesystem, size.GiB).Mount(), d.Create(filesystem, size.GiB).Mount()
+				device := rig.Run(b, "findmnt", "--noheadings", "--output", "SOURCE", theirs.Staging)
+				var driver, tools samples
+				for range rounds {
+					driver.time(func() { ours.Grow(ours.Size + step) })
+					theirs.Size += step
+					tools.time(func() { growWithTools(b, d.Pool, theirs, device) })
+					ours.RequireSeen()
+					theirs.RequireSeen()
+				}
+				compare(kind.Name+", "+filesystem, driver, tools)
+			})
+		}
+	}
+}
+
+func growWithTools(b *testing.B, pool *rig.Pool, v *rig.Volume, device string) {
+	b.Helper()
+	switch {
+	case pool.LVM:
+		pool.Run(b, "lvextend", "--resizefs", "--size", fmt.Sprint(v.Size, "b"), v.Path())
+		return
+	case pool.Thin:
+		rig.Run(b, "truncate", "--size", fmt.Sprint(v.Size), v.Path())
+	default:
+		rig.Run(b, "fallocate", "--length", fmt.Sprint(v.Size), v.Path())
+	}
+	rig.Run(b, "losetup", "--set-capacity", device)
+	if v.Content == rig.XFS {
+		rig.Run(b, "xfs_growfs", v.Staging)
+	} else {
+		rig.Run(b, "resize2fs", device)
+	}
+}
+
+func BenchmarkIdleMemory(b *testing.B) {
+	lab.Run(b, "loop", 0, func(b *testing.B) {
+		d := rig.Start(b, newPool(b, rig.ThickLoop, size.GiB))
+		d.Create(rig.XFS, 300*size.MiB).Mount().Grow(400 * size.MiB)
+		fmt.Printf("| resident after serving one volume | %.1f MiB |\n", float64(d.Resident())/float64(size.MiB))
+	})
+}
