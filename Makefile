@@ -1,12 +1,17 @@
 PREFIX ?= /usr/local
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
+IMAGE ?= headroom
+TAG ?= latest
+CONTAINER_TOOL ?= docker
+
 MODULE := github.com/headroom-csi/headroom
 BUILD := CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X $(MODULE)/pkg/driver.release=$(VERSION)'
 # Tests on devices are never cached: their result depends on the machine.
-LAB_TEST := CGO_ENABLED=0 go test -count=1 -exec '"$(CURDIR)/hack/as-root"'
+LAB_TEST := CGO_ENABLED=0 go test -count=1 -trimpath -timeout 3h -exec '"$(CURDIR)/hack/as-root"'
 GOLANGCI_LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+HELM = $(or $(shell command -v helm),go run ./tests/cluster/cmd helm)
 
-.PHONY: build install demo test lint bench clean
+.PHONY: build install image dist manifests demo test crash lint bench bench-cluster cluster cluster-down e2e-smoke e2e clean lab-tools cluster-tools
 
 build:
 	$(BUILD) -o bin/headroom ./cmd/driver
@@ -14,28 +19,65 @@ build:
 install: build
 	install -D -t '$(DESTDIR)$(PREFIX)/bin' bin/headroom
 
+image:
+	$(CONTAINER_TOOL) build $(if $(PLATFORM),--platform $(PLATFORM)) --build-arg VERSION=$(VERSION) --tag '$(IMAGE):$(TAG)' .
+
+dist:
+	rm -rf dist
+	$(HELM) package --destination dist deploy/kubernetes/chart
+	set -e; for arch in amd64 arm64; do \
+		GOARCH=$$arch $(BUILD) -o dist/linux-$$arch/headroom ./cmd/driver; \
+		cp LICENSE dist/linux-$$arch; \
+		tar -C dist/linux-$$arch -czf dist/headroom-$(VERSION)-linux-$$arch.tar.gz .; \
+		rm -r dist/linux-$$arch; \
+	done
+	cd dist && sha256sum *gz >SHA256SUMS
+
+manifests:
+	go test -count=1 ./tests/chart -run TestManifestsMatchTheChart -update
+
 demo:
 	@hack/need host
-	@go mod download
-	@CGO_ENABLED=0 go build -o bin/demo ./tests/demo
+	@CGO_ENABLED=0 go build -trimpath -o bin/demo ./tests/demo
 	@hack/as-root bin/demo --can-run-here || hack/need guest
 	@hack/as-root bin/demo
 
-test:
+lab-tools:
 	@hack/need host test guest
-	go mod download
+	@go mod download
+
+test: lab-tools
 	CGO_ENABLED=1 go test -race ./cmd/... ./pkg/...
-	$(LAB_TEST) -timeout 30m ./tests/...
+	$(LAB_TEST) ./tests/standalone ./tests/sanity ./tests/contract
 
 lint:
 	@hack/need lint
 	go vet ./...
 	$(GOLANGCI_LINT) run
-	shellcheck .ci/run hack/* tests/lab/init.sh
+	shellcheck .ci/run hack/* deploy/image/collect tests/lab/init.sh
 
-bench:
-	@hack/need host test guest
-	$(LAB_TEST) -timeout 2h -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x ./tests/bench
+bench: lab-tools
+	$(LAB_TEST) -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x ./tests/bench/socket
+
+cluster-tools: lab-tools
+	@hack/need cluster
+
+cluster: cluster-tools
+	@hack/as-root go run ./tests/cluster/cmd up
+
+cluster-down:
+	@hack/as-root go run ./tests/cluster/cmd down
+
+e2e-smoke: cluster-tools
+	go test -count=1 ./tests/chart
+	$(LAB_TEST) -v -run '^TestSmoke$$' ./tests/e2e
+
+e2e: cluster-tools
+	go test -count=1 ./tests/chart
+	$(LAB_TEST) -v ./tests/e2e
+
+bench-cluster: cluster-tools
+	$(LAB_TEST) -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x ./tests/bench/kubernetes $(if $(CLASSES),-classes '$(CLASSES)')
 
 clean:
-	rm -rf bin
+	rm -rf bin dist

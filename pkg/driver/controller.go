@@ -26,17 +26,16 @@ type Controller struct {
 	Clustered bool
 }
 
-// ControllerCapabilities lists what the Controller service does.
-func ControllerCapabilities() *csi.ControllerGetCapabilitiesResponse {
+// ControllerCapabilities lists what every Controller service does, and the given extras.
+func ControllerCapabilities(extras ...csi.ControllerServiceCapability_RPC_Type) *csi.ControllerGetCapabilitiesResponse {
 	response := &csi.ControllerGetCapabilitiesResponse{}
-	for _, kind := range []csi.ControllerServiceCapability_RPC_Type{
+	for _, kind := range append(extras,
 		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME,
-		csi.ControllerServiceCapability_RPC_LIST_VOLUMES,
 		csi.ControllerServiceCapability_RPC_GET_VOLUME,
 		csi.ControllerServiceCapability_RPC_GET_CAPACITY,
 		csi.ControllerServiceCapability_RPC_EXPAND_VOLUME,
 		csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER,
-	} {
+	) {
 		response.Capabilities = append(response.Capabilities, &csi.ControllerServiceCapability{
 			Type: &csi.ControllerServiceCapability_Rpc{Rpc: &csi.ControllerServiceCapability_RPC{Type: kind}},
 		})
@@ -46,7 +45,7 @@ func ControllerCapabilities() *csi.ControllerGetCapabilitiesResponse {
 
 // ControllerGetCapabilities implements csi.ControllerServer.
 func (*Controller) ControllerGetCapabilities(context.Context, *csi.ControllerGetCapabilitiesRequest) (*csi.ControllerGetCapabilitiesResponse, error) {
-	return ControllerCapabilities(), nil
+	return ControllerCapabilities(csi.ControllerServiceCapability_RPC_LIST_VOLUMES), nil
 }
 
 func (c *Controller) describe(info volume.Info) *csi.Volume {
@@ -178,12 +177,12 @@ func (c *Controller) ListVolumes(_ context.Context, req *csi.ListVolumesRequest)
 	for i, info := range all {
 		entries[i] = &csi.ListVolumesResponse_Entry{Volume: c.describe(info)}
 	}
-	return Page(req, entries)
+	return page(req, entries)
 }
 
-// Page cuts the requested page from entries that are sorted by id. A token is the
+// page cuts the requested page from entries that are sorted by id. A token is the
 // id to start at, so it stays good while volumes come and go.
-func Page(req *csi.ListVolumesRequest, entries []*csi.ListVolumesResponse_Entry) (*csi.ListVolumesResponse, error) {
+func page(req *csi.ListVolumesRequest, entries []*csi.ListVolumesResponse_Entry) (*csi.ListVolumesResponse, error) {
 	token, most := req.GetStartingToken(), int(req.GetMaxEntries())
 	if most < 0 {
 		return nil, errs.Invalid.Errorf("max_entries cannot be negative")

@@ -38,7 +38,18 @@ func TopologyValue(node string) string {
 	if len(validation.IsValidLabelValue(node)) == 0 {
 		return node
 	}
-	return "node-" + volume.NodeHash(node)
+	return hashedPrefix + volume.NodeHash(node)
+}
+
+// hashedPrefix has an underscore, which no Kubernetes node's name has.
+const hashedPrefix = "node_"
+
+// NodeHashOf returns the Node part of the volume ids of the node with that topology value.
+func NodeHashOf(topologyValue string) string {
+	if hash, ok := strings.CutPrefix(topologyValue, hashedPrefix); ok {
+		return hash
+	}
+	return volume.NodeHash(topologyValue)
 }
 
 // TopologyOf returns the topology of a node and of its volumes.

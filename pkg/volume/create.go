@@ -77,6 +77,16 @@ func (m *Manager) Create(ctx context.Context, request Request) (info Info, err e
 	return info, err
 }
 
+// Holds reports whether the node has, or is making, the volume with that name.
+func (m *Manager) Holds(name string) bool {
+	// In this order, a creation that ends between the two looks is still seen.
+	if _, busy := m.busy.Load(KeyOf(name)); busy {
+		return true
+	}
+	_, err := m.findKey(KeyOf(name))
+	return err == nil
+}
+
 // findKey looks in every pool, so that a repeated name never makes a second volume.
 func (m *Manager) findKey(key backend.Key) (*volume, error) {
 	for _, p := range m.pools.Available() {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/records"
 	"github.com/headroom-csi/headroom/tests/rig"
 )
 
@@ -53,15 +54,18 @@ func demo(s *lab.Script) {
 
 	time.Sleep(500 * time.Millisecond)
 	writer.Advance()
-	records, written := writer.Stop(), sha256.New()
-	for number := range records {
-		written.Write(rig.Record(number))
+	count, written := writer.Stop(), sha256.New()
+	for number := range count {
+		written.Write(records.Record(number))
 	}
 	volume.Unmount()
 	volume.Fsck()
-	read := rig.RequireRecords(s, volume.Mount().DataPath(), records)
-	require.Equal(s, fmt.Sprintf("%x", written.Sum(nil)), read)
-	fmt.Printf("  written      sha256 %.8x (%d records, no error)\n  read back    sha256 %.16s (after a remount)\n\n", written.Sum(nil), records, read)
+	data, err := os.ReadFile(volume.Mount().DataPath())
+	require.NoError(s, err)
+	read := sha256.Sum256(data)
+	fmt.Printf("  written      sha256 %.8x (%d records, no error)\n", written.Sum(nil), count)
+	fmt.Printf("  read back    sha256 %.8x (after a remount)\n\n", read)
+	require.Equal(s, written.Sum(nil), read[:])
 
 	volume.Unmount()
 	require.NoError(s, volume.Delete())

@@ -14,8 +14,9 @@ import (
 
 const (
 	// GuestShared is where a guest sees Guest.Shared.
-	GuestShared  = "/lab"
-	guestScratch = "/scratch"
+	GuestShared = "/lab"
+	// GuestScratch is where it mounts Guest.Scratch.
+	GuestScratch = "/scratch"
 )
 
 // The guest has no udev and no dmeventd.
@@ -56,26 +57,26 @@ func runOrders() error {
 		return err
 	}
 	defer port.Close()
-	given.Env = append(given.Env, "DM_DISABLE_UDEV=1", "TMPDIR="+guestScratch)
+	given.Env = append(given.Env, "DM_DISABLE_UDEV=1", "TMPDIR=/tmp")
 	// Through a pipe, because the port takes one writer and short writes only.
 	return given.command(context.Background(), io.MultiWriter(port)).Run()
 }
 
 func prepareGuest(modules string) error {
 	for _, mount := range [][2]string{{"/proc", "proc"}, {"/sys", "sysfs"}, {"/dev", "devtmpfs"}, {"/run", "tmpfs"}} {
-		if err := mountAt(mount[0], mount[1], mount[1], ""); err != nil {
+		if err := MountAt(mount[0], mount[1], mount[1], ""); err != nil {
 			return err
 		}
 	}
 	err := errors.Join(
 		os.Setenv("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"),
 		os.MkdirAll("/lib/modules", 0o755), unix.Mount(modules, "/lib/modules", "", unix.MS_BIND, ""),
-		mountAt("/etc/lvm", "tmpfs", "tmpfs", ""), os.WriteFile("/etc/lvm/lvm.conf", []byte(lvmSettings), 0o644),
+		MountAt("/etc/lvm", "tmpfs", "tmpfs", ""), os.WriteFile("/etc/lvm/lvm.conf", []byte(lvmSettings), 0o644),
 	)
 	if err != nil {
 		return err
 	}
 	// A kernel may have any of these built in, or under another name. What is really missing fails later.
 	_, _ = Command(context.Background(), "modprobe", "-a", "crc32c_generic", "ext4", "xfs", "loop", "dm_mod", "dm_thin_pool")
-	return mountAt(guestScratch, "/dev/vda", "ext4", "noinit_itable")
+	return MountAt(GuestScratch, "/dev/vda", "ext4", "noinit_itable")
 }

@@ -61,6 +61,12 @@ func Digest(parts ...string) string {
 	return fmt.Sprintf("%.6x", sha256.Sum256([]byte(strings.Join(parts, "\x00"))))
 }
 
+// PrepareKernel gets the guest's kernel now, for a guest that will start where there is no network.
+func PrepareKernel(ctx context.Context) error {
+	_, err := kernelDir(ctx)
+	return err
+}
+
 // kernelDir returns a directory with vmlinuz, initramfs and lib/modules.
 func kernelDir(ctx context.Context) (string, error) {
 	if runtime.GOARCH != "amd64" {
@@ -87,7 +93,7 @@ func kernelDir(ctx context.Context) (string, error) {
 
 var kernelDependency = regexp.MustCompile(`Depends: (linux-(?:image|modules)\S*-[0-9]\S+)`)
 
-// unpackKernel downloads kernel packages and unpacks them, installing nothing.
+// unpackKernel unpacks the given packages, or those of the distribution's default kernel.
 func unpackKernel(ctx context.Context, dir string, packages []string) error {
 	if len(packages) == 0 {
 		listing, _ := Command(ctx, "apt-cache", "depends", "linux-image-amd64", "linux-image-generic")
@@ -102,6 +108,11 @@ func unpackKernel(ctx context.Context, dir string, packages []string) error {
 	if len(packages) == 0 {
 		return errors.New("apt knows no kernel for the guest: run `apt-get update`, or run the tests as root on a host with the device mapper")
 	}
+	return UnpackPackages(ctx, dir, packages...)
+}
+
+// UnpackPackages downloads Debian packages and unpacks them in dir, installing nothing.
+func UnpackPackages(ctx context.Context, dir string, packages ...string) error {
 	download := exec.CommandContext(ctx, "apt-get", append([]string{"download"}, slices.Compact(slices.Sorted(slices.Values(packages)))...)...)
 	download.Dir = dir
 	if _, err := Output(download); err != nil {
@@ -109,7 +120,8 @@ func unpackKernel(ctx context.Context, dir string, packages []string) error {
 	}
 	archives, _ := filepath.Glob(filepath.Join(dir, "*.deb"))
 	for _, archive := range archives {
-		if _, err := Command(ctx, "dpkg-deb", "-x", archive, dir); cmp.Or(err, os.Remove(archive)) != nil {
+		_, err := Command(ctx, "dpkg-deb", "-x", archive, dir)
+		if err = cmp.Or(err, os.Remove(archive)); err != nil {
 			return err
 		}
 	}

@@ -77,7 +77,7 @@ func Shared() string { return os.Getenv(sharedVariable) }
 // Scratch returns a directory on a sparse filesystem of several TiB.
 func Scratch() string {
 	if InGuest() {
-		return guestScratch
+		return GuestScratch
 	}
 	return filepath.Join(Shared(), "s")
 }

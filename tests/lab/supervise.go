@@ -102,7 +102,7 @@ func enterHostPass() error {
 	if err != nil {
 		return err
 	}
-	return mountAt(Scratch(), device, "xfs", "")
+	return MountAt(Scratch(), device, "xfs", "")
 }
 
 func runInGuest(ctx context.Context, job Job, shared string) error {
@@ -142,7 +142,8 @@ func AttachDisk(path string) (string, error) {
 	return device.Path, err
 }
 
-func mountAt(path, source, kind, options string) error {
+// MountAt makes a directory and mounts on it.
+func MountAt(path, source, kind, options string) error {
 	if err := errors.Join(os.MkdirAll(path, 0o755), unix.Mount(source, path, kind, 0, options)); err != nil {
 		return fmt.Errorf("mount %s: %w", path, err)
 	}

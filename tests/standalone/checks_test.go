@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/records"
 	"github.com/headroom-csi/headroom/tests/rig"
 )
 
@@ -46,7 +47,7 @@ func requireWriteFails(t *testing.T, path string) {
 	t.Helper()
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_SYNC, 0o600)
 	if err == nil {
-		_, err = file.Write(rig.Record(0))
+		_, err = file.Write(records.Record(0))
 		require.NoError(t, file.Close())
 	}
 	require.Error(t, err, "a write to %s worked", path)

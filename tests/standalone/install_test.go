@@ -4,13 +4,24 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/headroom-csi/headroom/tests/docs"
 	"github.com/headroom-csi/headroom/tests/lab"
 	"github.com/headroom-csi/headroom/tests/rig"
 )
+
+func TestDocumentedStandalone(t *testing.T) {
+	lab.Run(t, "loop", 0, func(t *testing.T) {
+		d := rig.NewDriver(t, nil)
+		commands := strings.Replace(docs.Block(t, "docs/install.md", "headroom standalone"), "headroom standalone", "exec headroom standalone", 1)
+		d.Binary, d.Args, d.Env = "sh", []string{"-ec", commands}, []string{"DIR=" + d.Dir, "PATH=" + lab.Shared() + ":" + os.Getenv("PATH")}
+		d.Start().Create(rig.XFS, gib).Mount().RequireSeen()
+	})
+}
 
 func TestGoInstallFromAClone(t *testing.T) {
 	installed := filepath.Join(lab.Shared(), "installed")

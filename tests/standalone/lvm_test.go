@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/records"
 	"github.com/headroom-csi/headroom/tests/rig"
 )
 
@@ -23,13 +24,13 @@ func TestCallWaitsForTheWipeOfTheSpaceThatItNeeds(t *testing.T) {
 	onLVM(t, rig.ThickLVM, 64*mib, func(t *testing.T, pool *rig.Pool) {
 		d := rig.Start(t, pool)
 		v := d.Create(rig.Block, 64*mib).Mount()
-		overwrite(t, v.Target, 20*mib, rig.Record(1))
+		overwrite(t, v.Target, 20*mib, records.Record(1))
 		v.Unmount()
 		require.NoError(t, v.Delete())
 
 		v = d.Create(rig.Block, 64*mib).Mount()
 		require.Equal(t, digestOfZeros(t, 64*mib), digest(t, v.Target))
-		overwrite(t, v.Target, 20*mib, rig.Record(1))
+		overwrite(t, v.Target, 20*mib, records.Record(1))
 		v.Unmount()
 
 		// As if the driver had died just after it renamed the volume for wiping.

@@ -1,13 +1,24 @@
-package bench
+// Package socket times the driver over its socket, beside the bare tools.
+package socket
 
 import (
 	"fmt"
 	"testing"
 
 	"github.com/headroom-csi/headroom/pkg/size"
+	"github.com/headroom-csi/headroom/tests/bench"
 	"github.com/headroom-csi/headroom/tests/lab"
 	"github.com/headroom-csi/headroom/tests/rig"
 )
+
+func TestMain(m *testing.M) { lab.Main(m, lab.Driver) }
+
+func place() string {
+	if lab.InGuest() {
+		return "guest"
+	}
+	return "host"
+}
 
 // newPool keeps a loop pool off the lab's scratch filesystem, which on the host is a loop device itself.
 func newPool(b *testing.B, kind rig.Kind, bytes int64) *rig.Pool {
@@ -27,15 +38,15 @@ func BenchmarkGrowth(b *testing.B) {
 				d := rig.Start(b, newPool(b, kind, 16*size.GiB))
 				ours, theirs := d.Create(filesystem, size.GiB).Mount(), d.Create(filesystem, size.GiB).Mount()
 				device := rig.Run(b, "findmnt", "--noheadings", "--output", "SOURCE", theirs.Staging)
-				var driver, tools samples
+				var driver, tools bench.Samples
 				for range rounds {
-					driver.time(func() { ours.Grow(ours.Size + step) })
+					driver.Time(func() { ours.Grow(ours.Size + step) })
 					theirs.Size += step
-					tools.time(func() { growWithTools(b, d.Pool, theirs, device) })
+					tools.Time(func() { growWithTools(b, d.Pool, theirs, device) })
 					ours.RequireSeen()
 					theirs.RequireSeen()
 				}
-				compare(kind.Name+", "+filesystem, driver, tools)
+				bench.Compare(kind.Name+", "+filesystem+" | "+place(), driver, tools)
 			})
 		}
 	}

@@ -1,0 +1,71 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/headroom-csi/headroom/pkg/driver"
+	"github.com/headroom-csi/headroom/pkg/router"
+)
+
+type controllerFlags struct {
+	clusterFlags
+	endpoint, linkAddress, nodeAccount string
+}
+
+func controllerCommand() *cobra.Command {
+	var flags controllerFlags
+	cmd := &cobra.Command{
+		Use:   "controller",
+		Short: "Forward the sidecars' calls to the nodes of a cluster",
+		Args:  cobra.NoArgs,
+		RunE:  func(cmd *cobra.Command, _ []string) error { return runController(cmd.Context(), &flags) },
+	}
+	flags.register(cmd)
+	cmd.Flags().StringVar(&flags.endpoint, "endpoint", "unix:///csi/csi.sock", "the CSI socket")
+	cmd.Flags().StringVar(&flags.linkAddress, "link-address", ":9810", "where nodes connect")
+	cmd.Flags().StringVar(&flags.nodeAccount, "node-service-account", "headroom-node", "the service account whose pods may connect")
+	return cmd
+}
+
+func runController(ctx context.Context, flags *controllerFlags) error {
+	socket, err := driver.SocketPath(flags.endpoint)
+	if err != nil {
+		return fmt.Errorf("--endpoint: %w", err)
+	}
+	config, err := apiConfig()
+	if err != nil {
+		return err
+	}
+	client, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return err
+	}
+	key, err := router.EnsureKey(ctx, client.CoreV1(), flags.namespace)
+	if err != nil {
+		return fmt.Errorf("get the controllers' key: %w", err)
+	}
+	link, err := listenTCP(ctx, flags.linkAddress)
+	if err != nil {
+		return err
+	}
+	hub := router.NewHub(key, router.ReviewTokens(client.AuthenticationV1().TokenReviews(), flags.namespace, flags.nodeAccount))
+	server := driver.NewServer("the controller")
+	csi.RegisterControllerServer(server, &router.Controller{Hub: hub})
+	mux := http.NewServeMux()
+	mux.Handle("GET /healthz", healthz(socket))
+
+	group, ctx := errgroup.WithContext(ctx)
+	// The nodes stay connected until the running calls have finished.
+	linked, unlink := context.WithCancel(context.WithoutCancel(ctx))
+	group.Go(func() error { return hub.Serve(linked, link) })
+	group.Go(func() error { defer unlink(); return serveCSI(ctx, server, socket) })
+	group.Go(func() error { return serveHTTP(ctx, flags.httpAddress, mux) })
+	return group.Wait()
+}

@@ -1,0 +1,78 @@
+package main
+
+import (
+	"context"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+
+	"github.com/headroom-csi/headroom/pkg/driver"
+	"github.com/headroom-csi/headroom/pkg/router"
+	"github.com/headroom-csi/headroom/pkg/size"
+)
+
+// Kubelet evicts pods when its disk has under 15% free, and a loop pool is often on that disk.
+var clusterReserve = size.Amount{Percent: 25}
+
+type nodeFlags struct {
+	cluster     clusterFlags
+	storage     storageFlags
+	controllers []string
+	tokenFile   string
+}
+
+func nodeCommand() *cobra.Command {
+	var flags nodeFlags
+	cmd := &cobra.Command{
+		Use:   "node",
+		Short: "Serve one node's volumes to its kubelet and to the controllers",
+		Args:  cobra.NoArgs,
+		RunE:  func(cmd *cobra.Command, _ []string) error { return runNode(cmd.Context(), &flags) },
+	}
+	flags.cluster.register(cmd)
+	flags.storage.register(cmd)
+	cmd.Flags().StringArrayVar(&flags.controllers, "controller", nil, "HOST:PORT of a controller replica; repeat for each")
+	cmd.Flags().StringVar(&flags.tokenFile, "token-file", "/run/headroom/token", "a service-account token for the audience "+router.Audience)
+	_ = cmd.MarkFlagRequired("controller")
+	return cmd
+}
+
+func runNode(ctx context.Context, flags *nodeFlags) error {
+	config, err := apiConfig()
+	if err != nil {
+		return err
+	}
+	client, err := coreclient.NewForConfig(config)
+	if err != nil {
+		return err
+	}
+	// A pool that takes longer to open is unavailable meanwhile, and holds up no other.
+	storage, err := flags.storage.open(ctx, clusterReserve, 10*time.Second)
+	if err != nil {
+		return err
+	}
+	storage.controller.Clustered = true
+	storage.announce()
+	server := driver.NewServer(storage.where())
+	csi.RegisterNodeServer(server, storage.node)
+	uplink := &router.Uplink{
+		Node: storage.node.Volumes.Node(), Controllers: flags.controllers,
+		Token:      func() ([]byte, error) { return os.ReadFile(flags.tokenFile) },
+		Pin:        router.PinFromConfigMap(client.ConfigMaps(flags.cluster.namespace)),
+		Controller: storage.controller, Service: storage.node.Volumes,
+	}
+	mux := http.NewServeMux()
+	mux.Handle("GET /healthz", healthz(storage.socket))
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return serveCSI(ctx, server, storage.socket) })
+	group.Go(func() error { return uplink.Run(ctx) })
+	group.Go(func() error { return serveHTTP(ctx, flags.cluster.httpAddress, mux) })
+	// The pools are left to the process's end: closing one whose disk hangs would hold that up.
+	return group.Wait()
+}

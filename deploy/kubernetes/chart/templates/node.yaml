@@ -1,0 +1,114 @@
+{{- $namespace := include "headroom.namespace" . }}
+{{- $kubelet := clean .Values.node.kubeletDir }}
+{{- $plugin := print $kubelet "/plugins/headroom-csi.io" }}
+{{- $grouped := list }}
+{{- range .Values.groups }}{{ $grouped = append $grouped .name }}{{ end }}
+{{- /* One DaemonSet for each group, and one for all other nodes. No node can match two. */}}
+{{- range $group := prepend .Values.groups (dict "name" "" "pools" .Values.pools) }}
+{{- $name := "headroom-node" }}
+{{- with $group.name }}{{ $name = printf "headroom-node-%s" (regexReplaceAll "[^a-z0-9]" (lower .) "-") | trunc 63 | trimSuffix "-" }}{{ end }}
+{{- $dirs := list }}
+{{- $lvm := false }}
+{{- $names := list }}
+{{- range $group.pools }}
+{{- if has (lower .name) $names }}{{ fail (printf "two pools of one node are named %s: give each its own name" .name) }}{{ end }}
+{{- $names = append $names (lower .name) }}
+{{- if and (gt (float64 (.overcommit | default 1)) 1.0) (not .thin) (not .thinpool) }}
+{{- fail (printf "pool %s: only a thin pool can overcommit: remove overcommit, or set thin or thinpool" .name) }}
+{{- end }}
+{{- if .dir }}{{ $dirs = append $dirs (clean .dir) }}{{ else }}{{ $lvm = true }}{{ end }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "headroom.metadata" (list $ $name "node") | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "headroom.labels" "node" | nindent 6 }}
+      app.kubernetes.io/instance: {{ $name }}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels:
+        {{- include "headroom.labels" "node" | nindent 8 }}
+        app.kubernetes.io/instance: {{ $name }}
+      annotations:
+        kubectl.kubernetes.io/default-container: headroom
+    spec:
+      serviceAccountName: headroom-node
+      priorityClassName: system-node-critical
+      {{- include "headroom.placement" (list $ $.Values.node) | nindent 6 }}
+      {{- if $grouped }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: {{ quote $.Values.groupLabel }}
+                    operator: {{ empty $group.name | ternary "NotIn" "In" }}
+                    values: {{ empty $group.name | ternary $grouped (list $group.name) | toJson }}
+      {{- end }}
+      containers:
+        - {{ include "headroom.container" $ | indent 10 | trim }}
+          args:
+            - node
+            - --namespace={{ $namespace }}
+            - --node-id=$(NODE_NAME)
+            - --endpoint=unix:///csi/csi.sock
+            - {{ print "--state-dir=" $plugin "/state" | quote }}
+            - --expansion={{ $.Values.expansion }}
+            - --log-level={{ $.Values.logLevel }}
+            {{- range until (int $.Values.controller.replicas) }}
+            - --controller=headroom-controller-{{ . }}.headroom-controller.{{ $namespace }}.svc:9810
+            {{- end }}
+            {{- range $group.pools }}
+            - {{ include "headroom.pool" . }}
+            {{- end }}
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          ports:
+            - {name: http, containerPort: 9809}
+          resources: {{ toJson $.Values.node.resources }}
+          securityContext: {privileged: true, runAsUser: 0}
+          volumeMounts:
+            - {name: socket, mountPath: /csi}
+            - {name: plugins, mountPath: {{ print $kubelet "/plugins" | quote }}, mountPropagation: Bidirectional}
+            - {name: pods, mountPath: {{ print $kubelet "/pods" | quote }}, mountPropagation: Bidirectional}
+            - {name: dev, mountPath: /dev}
+            - {name: token, mountPath: /run/headroom, readOnly: true}
+            {{- if $lvm }}
+            - {name: lvm-locks, mountPath: /run/lock/lvm}
+            {{- end }}
+            {{- range $index, $dir := $dirs }}
+            - {name: pool-{{ $index }}, mountPath: {{ quote $dir }}, mountPropagation: HostToContainer}
+            {{- end }}
+        - {{ include "headroom.sidecar" (list $ "registrar") | indent 10 | trim }}
+          args:
+            - --csi-address=/csi/csi.sock
+            - {{ print "--kubelet-registration-path=" $plugin "/csi.sock" | quote }}
+          volumeMounts:
+            - {name: socket, mountPath: /csi}
+            - {name: registration, mountPath: /registration}
+      # Under SELinux, only this type may reach a privileged container's socket.
+      securityContext:
+        seLinuxOptions: {type: spc_t}
+      volumes:
+        - {name: socket, hostPath: {path: {{ quote $plugin }}, type: DirectoryOrCreate}}
+        - {name: plugins, hostPath: {path: {{ print $kubelet "/plugins" | quote }}, type: Directory}}
+        - {name: pods, hostPath: {path: {{ print $kubelet "/pods" | quote }}, type: Directory}}
+        - {name: registration, hostPath: {path: {{ print $kubelet "/plugins_registry" | quote }}, type: Directory}}
+        - {name: dev, hostPath: {path: /dev, type: Directory}}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, audience: headroom-csi.io, expirationSeconds: 3600}
+        {{- if $lvm }}
+        - {name: lvm-locks, hostPath: {path: /run/lock/lvm, type: DirectoryOrCreate}}
+        {{- end }}
+        {{- range $index, $dir := $dirs }}
+        - {name: pool-{{ $index }}, hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,64 @@
+# docs/install.md explains these values.
+
+image:
+  # No image is published: build one with `make image` and push it to your registry.
+  repository: headroom
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+sidecarImages:
+  provisioner: registry.k8s.io/sig-storage/csi-provisioner:v6.4.1
+  resizer: registry.k8s.io/sig-storage/csi-resizer:v2.3.1
+  registrar: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.18.1
+
+# The pools of every node that is in no group. The settings are those of docs/pools.md.
+pools:
+  - name: default
+    type: loop
+    dir: /var/lib/headroom
+
+# A node whose label groupLabel has a group's name as its value gets that group's pools instead.
+groupLabel: headroom-csi.io/group
+groups: []
+#  - name: nvme
+#    pools:
+#      - {name: default, type: lvm, vg: nvme}
+
+storageClasses:
+  - name: headroom
+    # pool: default
+    # fsType: ext4
+    # default: false
+    # reclaimPolicy: Delete
+    # volumeBindingMode: WaitForFirstConsumer
+    # mountOptions: []
+    # annotations: {}
+
+# one-step, or two-phase to leave the filesystem to kubelet.
+expansion: one-step
+logLevel: info
+
+node:
+  kubeletDir: /var/lib/kubelet
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+  # No memory limit: e2fsck needs memory in proportion to the volume.
+  resources:
+    requests: {cpu: 10m, memory: 48Mi}
+
+controller:
+  replicas: 2
+  # Null leaves the choice to the platform, as OpenShift wants.
+  runAsUser: 65532
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 10m, memory: 48Mi}
+
+sidecarResources:
+  requests: {cpu: 5m, memory: 32Mi}
+
+# Lets the node pods use OpenShift's privileged security context constraint.
+openShift: false

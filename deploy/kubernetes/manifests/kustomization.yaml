@@ -1,0 +1,3 @@
+# headroom.yaml is the chart with its default values. `make manifests` renders it.
+resources:
+  - headroom.yaml

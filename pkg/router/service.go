@@ -1,0 +1,70 @@
+package router
+
+import (
+	"context"
+	"encoding/json"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/encoding"
+)
+
+// NodeService is what a node serves beside CSI. Its messages are JSON, so that
+// either end can gain a field before the other.
+type NodeService interface {
+	// Holds reports whether the node has, or is making, the volume with that name.
+	Holds(name string) bool
+}
+
+const (
+	nodeServiceName = "headroom.v1.Node"
+	jsonSubtype     = "json"
+)
+
+type jsonCodec struct{}
+
+func (jsonCodec) Name() string                          { return jsonSubtype }
+func (jsonCodec) Marshal(message any) ([]byte, error)   { return json.Marshal(message) }
+func (jsonCodec) Unmarshal(data []byte, into any) error { return json.Unmarshal(data, into) }
+
+func init() { encoding.RegisterCodec(jsonCodec{}) }
+
+// method is one call of NodeService, for both ends.
+type method[Request, Response any] struct {
+	name  string
+	serve func(NodeService, Request) Response
+}
+
+func (m method[Request, Response]) description() grpc.MethodDesc {
+	return grpc.MethodDesc{MethodName: m.name, Handler: func(server any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+		var request Request
+		if err := decode(&request); err != nil {
+			return nil, err
+		}
+		service, _ := server.(NodeService)
+		return m.serve(service, request), nil
+	}}
+}
+
+func (m method[Request, Response]) call(ctx context.Context, node *Node, request Request) (response Response, err error) {
+	err = node.client.Invoke(ctx, "/"+nodeServiceName+"/"+m.name, request, &response, grpc.CallContentSubtype(jsonSubtype))
+	return response, err
+}
+
+type (
+	holdsRequest struct {
+		Name string `json:"name"`
+	}
+	holdsResponse struct {
+		Holds bool `json:"holds"`
+	}
+)
+
+var holds = method[holdsRequest, holdsResponse]{"Holds", func(s NodeService, r holdsRequest) holdsResponse {
+	return holdsResponse{s.Holds(r.Name)}
+}}
+
+var nodeServiceDescription = grpc.ServiceDesc{
+	ServiceName: nodeServiceName,
+	HandlerType: (*NodeService)(nil),
+	Methods:     []grpc.MethodDesc{holds.description()},
+}

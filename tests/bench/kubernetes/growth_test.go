@@ -1,0 +1,64 @@
+// Package kubernetes times what a user of the cluster waits for.
+package kubernetes
+
+import (
+	"flag"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	core "k8s.io/api/core/v1"
+	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/headroom-csi/headroom/tests/bench"
+	"github.com/headroom-csi/headroom/tests/cluster"
+	"github.com/headroom-csi/headroom/tests/scene"
+)
+
+var classes = flag.String("classes", "headroom,headroom-lvm,headroom-thin", "the storage classes to time, of any driver")
+
+func TestMain(m *testing.M) { scene.Main(m) }
+
+// whenStatusHas returns a channel that gives the time at which a claim's status first has a size.
+func whenStatusHas(b *testing.B, s *scene.Scene, claim, size string) <-chan time.Time {
+	b.Helper()
+	watch := scene.Must(scene.Client.CoreV1().PersistentVolumeClaims(s.Namespace).Watch(b.Context(), meta.ListOptions{FieldSelector: "metadata.name=" + claim}))(b)
+	when := make(chan time.Time, 1)
+	go func() {
+		defer watch.Stop()
+		for event := range watch.ResultChan() {
+			if seen, ok := event.Object.(*core.PersistentVolumeClaim); ok && seen.Status.Capacity.Storage().String() == size {
+				when <- time.Now()
+				return
+			}
+		}
+	}()
+	return when
+}
+
+// BenchmarkRaisedClaim takes the classes by turns, all on one node.
+func BenchmarkRaisedClaim(b *testing.B) {
+	const rounds = 15
+	s, names := scene.New(b), strings.Split(*classes, ",")
+	var pods []*scene.Pod
+	for _, class := range names {
+		pods = append(pods, s.Run(class, cluster.Nodes[1], s.NewClaim(class, class, "1Gi")))
+	}
+	seen, status := make([]bench.Samples, len(names)), make([]bench.Samples, len(names))
+	for round := range rounds {
+		for i, class := range names {
+			size := fmt.Sprint(1124+200*round, "Mi")
+			before, shown, start := pods[i].State(class).Size, whenStatusHas(b, s, class, size), time.Now()
+			seen[i].Time(func() {
+				s.Request(size, class)
+				pods[i].AwaitAbove(class, before+180<<20)
+			})
+			status[i] = append(status[i], (<-shown).Sub(start))
+			time.Sleep(500 * time.Millisecond)
+		}
+	}
+	for i, class := range names {
+		fmt.Printf("| %s | %s | %s |\n", class, seen[i], status[i])
+	}
+}
