@@ -15,9 +15,11 @@ HELM = $(or $(shell command -v helm),go run ./tests/cluster/cmd helm)
 
 build:
 	$(BUILD) -o bin/headroom ./cmd/driver
+	$(BUILD) -o bin/kubectl-headroom ./cmd/kubectl-headroom
 
 install: build
-	install -D -t '$(DESTDIR)$(PREFIX)/bin' bin/headroom
+	install -D -t '$(DESTDIR)$(PREFIX)/bin' bin/headroom bin/kubectl-headroom
+	ln -sf kubectl-headroom '$(DESTDIR)$(PREFIX)/bin/kubectl_complete-headroom'
 
 image:
 	$(CONTAINER_TOOL) build $(if $(PLATFORM),--platform $(PLATFORM)) --build-arg VERSION=$(VERSION) --tag '$(IMAGE):$(TAG)' .
@@ -27,6 +29,7 @@ dist:
 	$(HELM) package --destination dist deploy/kubernetes/chart
 	set -e; for arch in amd64 arm64; do \
 		GOARCH=$$arch $(BUILD) -o dist/linux-$$arch/headroom ./cmd/driver; \
+		GOARCH=$$arch $(BUILD) -o dist/linux-$$arch/ ./cmd/kubectl-headroom; \
 		cp LICENSE dist/linux-$$arch; \
 		tar -C dist/linux-$$arch -czf dist/headroom-$(VERSION)-linux-$$arch.tar.gz .; \
 		rm -r dist/linux-$$arch; \
@@ -49,6 +52,10 @@ lab-tools:
 test: lab-tools
 	CGO_ENABLED=1 go test -race ./cmd/... ./pkg/...
 	$(LAB_TEST) ./tests/standalone ./tests/sanity ./tests/contract
+	$(LAB_TEST) -short ./tests/crash
+
+crash: lab-tools
+	$(LAB_TEST) -v ./tests/crash
 
 lint:
 	@hack/need lint

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -24,7 +25,7 @@ type clusterFlags struct{ namespace, httpAddress string }
 
 func (f *clusterFlags) register(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&f.namespace, "namespace", "headroom-system", "the namespace that the driver is installed in")
-	cmd.Flags().StringVar(&f.httpAddress, "http-address", ":9809", "where to serve /healthz")
+	cmd.Flags().StringVar(&f.httpAddress, "http-address", ":9809", "where to serve /healthz and /metrics")
 }
 
 func apiConfig() (*rest.Config, error) {
@@ -36,6 +37,13 @@ func apiConfig() (*rest.Config, error) {
 	// After a restart, every node of the cluster wants its token reviewed at once.
 	config.QPS, config.Burst, config.UserAgent = 200, 400, "headroom/"+driver.Version()
 	return config, nil
+}
+
+func observability(socket string) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("GET /healthz", healthz(socket))
+	mux.Handle("GET /metrics", promhttp.Handler())
+	return mux
 }
 
 // healthz passes if a call over the CSI socket is answered.

@@ -3,13 +3,13 @@ package main
 import (
 	"context"
 	"fmt"
-	"net/http"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/headroom-csi/headroom/pkg/claims"
 	"github.com/headroom-csi/headroom/pkg/driver"
 	"github.com/headroom-csi/headroom/pkg/router"
 )
@@ -58,14 +58,19 @@ func runController(ctx context.Context, flags *controllerFlags) error {
 	hub := router.NewHub(key, router.ReviewTokens(client.AuthenticationV1().TokenReviews(), flags.namespace, flags.nodeAccount))
 	server := driver.NewServer("the controller")
 	csi.RegisterControllerServer(server, &router.Controller{Hub: hub})
-	mux := http.NewServeMux()
-	mux.Handle("GET /healthz", healthz(socket))
+	keeper, err := claims.New(client)
+	if err != nil {
+		return err
+	}
+	hub.Attend = keeper.Attend
 
 	group, ctx := errgroup.WithContext(ctx)
 	// The nodes stay connected until the running calls have finished.
 	linked, unlink := context.WithCancel(context.WithoutCancel(ctx))
 	group.Go(func() error { return hub.Serve(linked, link) })
 	group.Go(func() error { defer unlink(); return serveCSI(ctx, server, socket) })
-	group.Go(func() error { return serveHTTP(ctx, flags.httpAddress, mux) })
+	group.Go(func() error { return serveHTTP(ctx, flags.httpAddress, observability(socket)) })
+	group.Go(func() error { return serveHTTP(ctx, fmt.Sprint("127.0.0.1:", router.AdminPort), hub.AdminHandler()) })
+	group.Go(func() error { keeper.Run(ctx); return nil })
 	return group.Wait()
 }

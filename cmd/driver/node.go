@@ -2,16 +2,17 @@ package main
 
 import (
 	"context"
-	"net/http"
 	"os"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/headroom-csi/headroom/pkg/driver"
+	"github.com/headroom-csi/headroom/pkg/monitor"
 	"github.com/headroom-csi/headroom/pkg/router"
 	"github.com/headroom-csi/headroom/pkg/size"
 )
@@ -60,19 +61,20 @@ func runNode(ctx context.Context, flags *nodeFlags) error {
 	storage.announce()
 	server := driver.NewServer(storage.where())
 	csi.RegisterNodeServer(server, storage.node)
+	watcher := monitor.New(storage.node.Volumes)
+	prometheus.MustRegister(watcher)
 	uplink := &router.Uplink{
 		Node: storage.node.Volumes.Node(), Controllers: flags.controllers,
 		Token:      func() ([]byte, error) { return os.ReadFile(flags.tokenFile) },
 		Pin:        router.PinFromConfigMap(client.ConfigMaps(flags.cluster.namespace)),
-		Controller: storage.controller, Service: storage.node.Volumes,
+		Controller: storage.controller, Service: watcher,
 	}
-	mux := http.NewServeMux()
-	mux.Handle("GET /healthz", healthz(storage.socket))
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return serveCSI(ctx, server, storage.socket) })
 	group.Go(func() error { return uplink.Run(ctx) })
-	group.Go(func() error { return serveHTTP(ctx, flags.cluster.httpAddress, mux) })
+	group.Go(func() error { return serveHTTP(ctx, flags.cluster.httpAddress, observability(storage.socket)) })
+	group.Go(func() error { watcher.Run(ctx); return nil })
 	// The pools are left to the process's end: closing one whose disk hangs would hold that up.
 	return group.Wait()
 }

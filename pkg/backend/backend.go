@@ -3,6 +3,7 @@ package backend
 
 import (
 	"context"
+	"errors"
 	"regexp"
 
 	"github.com/headroom-csi/headroom/pkg/errs"
@@ -45,6 +46,9 @@ func (r Record) Check() error {
 	return nil
 }
 
+// ErrBytesMissing is in the Problem of a volume whose record is there and whose content is not.
+var ErrBytesMissing = errors.New("its image is missing")
+
 // Volume is a finished volume.
 type Volume struct {
 	Record
@@ -58,10 +62,14 @@ type Volume struct {
 type Space struct {
 	Total int64
 	Free  int64
+	// Promised is the sum of the volumes' sizes, and Used what they take on the disk.
+	Promised, Used int64
 	// Returning is held by deleted volumes and will become free unaided.
 	Returning int64
 	// Shortage says why Free is less than the promises alone would leave.
 	Shortage string
+	// Danger says why writes to the pool's volumes may soon fail, if so.
+	Danger string
 }
 
 // Draft is a volume that is not yet visible. Drafts that a crash leaves are removed on open.
@@ -89,6 +97,8 @@ type Backend interface {
 	Refresh(ctx context.Context) error
 
 	List() ([]Volume, error)
+	// Has answers from memory, so it answers even while the disk hangs. It may count a draft.
+	Has(key Key) bool
 	// Lookup fails with errs.NotFound only if the pool is sure.
 	Lookup(key Key) (Volume, error)
 

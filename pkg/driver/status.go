@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/metrics"
 )
 
 var kindCodes = map[errs.Kind]codes.Code{
@@ -71,7 +72,11 @@ func Interceptor(where string) grpc.UnaryServerInterceptor {
 			fields = append(fields, slog.Int64("required", sized.GetCapacityRange().GetRequiredBytes()))
 		}
 		fields = append(fields, slog.Duration("duration", time.Since(start)))
+		observe := func(code codes.Code) {
+			metrics.Calls.WithLabelValues(method, code.String()).Observe(time.Since(start).Seconds())
+		}
 		if err == nil {
+			observe(codes.OK)
 			slog.LogAttrs(ctx, levelOf(method), "call", fields...)
 			return response, nil
 		}
@@ -82,6 +87,7 @@ func Interceptor(where string) grpc.UnaryServerInterceptor {
 			}
 			failure = status.New(codeOf(call.FullMethod, err), strings.ToValidUTF8(OneLine(err), "?"))
 		}
+		observe(failure.Code())
 		slog.LogAttrs(ctx, slog.LevelWarn, "call failed", append(fields, slog.String("code", failure.Code().String()), slog.String("error", failure.Message()))...)
 		return nil, failure.Err()
 	}

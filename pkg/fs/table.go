@@ -88,8 +88,19 @@ func Measure(root *os.File) (Usage, error) {
 	if err := unix.Fstatfs(int(root.Fd()), &stat); err != nil {
 		return Usage{}, fmt.Errorf("statfs: %w", err)
 	}
+	return usageOf(&stat), nil
+}
+
+// MeasurePath is Measure by one system call, which holds nothing open. It does not check what is mounted at path.
+func MeasurePath(path string) (Usage, error) {
+	var stat unix.Statfs_t
+	err := unix.Statfs(path, &stat)
+	return usageOf(&stat), err
+}
+
+func usageOf(stat *unix.Statfs_t) Usage {
 	return Usage{
 		Bytes:  Count{int64(stat.Blocks) * stat.Frsize, int64(stat.Blocks-stat.Bfree) * stat.Frsize, int64(stat.Bavail) * stat.Frsize},
 		Inodes: Count{int64(stat.Files), int64(stat.Files - stat.Ffree), int64(stat.Ffree)},
-	}, nil
+	}
 }

@@ -93,13 +93,15 @@ func (xfs) live(root *os.File, _ sys.Device) (Geometry, error) {
 	var reply struct {
 		blockSize, _, groupBlocks, _, _, _, _, inodePercent uint32
 		blocks                                              uint64
-		_                                                   [216]byte
+		_                                                   [72]byte
+		sick                                                uint32
+		_                                                   [140]byte
 	}
 	if err := sys.Ioctl(root, xfsGetGeometry, &reply); err != nil {
 		return Geometry{}, fmt.Errorf("read the xfs geometry: %w", err)
 	}
 	geometry := xfsGeometry(reply.blockSize, reply.groupBlocks, reply.blocks)
-	geometry.inodePercent = reply.inodePercent
+	geometry.inodePercent, geometry.HasErrors = reply.inodePercent, reply.sick != 0
 	return geometry, nil
 }
 

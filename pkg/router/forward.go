@@ -78,6 +78,11 @@ func (c *Controller) ControllerGetVolume(ctx context.Context, req *csi.Controlle
 	return toOwner(ctx, c.Hub, csi.ControllerClient.ControllerGetVolume, req)
 }
 
+// ControllerGetVolumeHealth implements csi.ControllerServer.
+func (c *Controller) ControllerGetVolumeHealth(ctx context.Context, req *csi.ControllerGetVolumeHealthRequest) (*csi.ControllerGetVolumeHealthResponse, error) {
+	return toOwner(ctx, c.Hub, csi.ControllerClient.ControllerGetVolumeHealth, req)
+}
+
 // ValidateVolumeCapabilities implements csi.ControllerServer.
 func (c *Controller) ValidateVolumeCapabilities(ctx context.Context, req *csi.ValidateVolumeCapabilitiesRequest) (*csi.ValidateVolumeCapabilitiesResponse, error) {
 	if len(req.GetVolumeCapabilities()) == 0 {

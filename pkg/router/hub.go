@@ -17,6 +17,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/driver"
 	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/metrics"
 	"github.com/headroom-csi/headroom/pkg/volume"
 )
 
@@ -27,6 +28,8 @@ const settleTime = 5 * time.Second
 type Hub struct {
 	Key          tls.Certificate
 	Authenticate Authenticator
+	// Attend, if set, runs for each connected node. Its context ends with the connection.
+	Attend func(context.Context, *Node)
 
 	mu      sync.Mutex
 	started time.Time
@@ -91,6 +94,11 @@ func (h *Hub) attend(ctx context.Context, secured net.Conn) {
 	defer node.client.Close()
 	h.replace(nil, node)
 	slog.InfoContext(ctx, "a node connected", "node", node.Name, "release", node.Release)
+	if h.Attend != nil {
+		connected, leave := context.WithCancel(ctx)
+		defer leave()
+		go h.Attend(connected, node)
+	}
 	<-conn.closed
 	h.replace(node, &Node{Name: node.Name, Release: node.Release, Since: time.Now()})
 	slog.InfoContext(ctx, "a node left", "node", node.Name)
@@ -142,6 +150,7 @@ func (h *Hub) replace(old, node *Node) {
 	present := h.nodes[hash]
 	if old == nil || present == old {
 		h.nodes[hash] = node
+		metrics.NodeConnected.WithLabelValues(node.Name).Set(map[bool]float64{true: 1}[node.Connected()])
 	}
 	h.mu.Unlock()
 	// A node that restarts may be back before its old connection has timed out.

@@ -13,6 +13,9 @@ import (
 type NodeService interface {
 	// Holds reports whether the node has, or is making, the volume with that name.
 	Holds(name string) bool
+	Status() NodeStatus
+	// Watch takes orders and sends reports until ctx ends or either fails.
+	Watch(ctx context.Context, receive func() (Orders, error), send func(Report) error) error
 }
 
 const (
@@ -63,8 +66,37 @@ var holds = method[holdsRequest, holdsResponse]{"Holds", func(s NodeService, r h
 	return holdsResponse{s.Holds(r.Name)}
 }}
 
+var statusMethod = method[struct{}, NodeStatus]{"Status", func(s NodeService, _ struct{}) NodeStatus { return s.Status() }}
+
+var watchStream = grpc.StreamDesc{StreamName: "Watch", ClientStreams: true, ServerStreams: true, Handler: func(server any, stream grpc.ServerStream) error {
+	service, _ := server.(NodeService)
+	return service.Watch(stream.Context(),
+		func() (orders Orders, err error) { err = stream.RecvMsg(&orders); return orders, err },
+		func(report Report) error { return stream.SendMsg(report) })
+}}
+
+// Watch opens the stream on which orders go down and reports come up.
+func (n *Node) Watch(ctx context.Context) (grpc.BidiStreamingClient[Orders, Report], error) {
+	stream, err := n.client.NewStream(ctx, &watchStream, "/"+nodeServiceName+"/"+watchStream.StreamName, grpc.CallContentSubtype(jsonSubtype))
+	return &grpc.GenericClientStream[Orders, Report]{ClientStream: stream}, err
+}
+
+// untilDone ends a service's streams with a context. They would keep a stopping server waiting for good.
+type untilDone struct {
+	NodeService
+	done context.Context //nolint:containedctx // It is the service's lifetime.
+}
+
+func (u untilDone) Watch(ctx context.Context, receive func() (Orders, error), send func(Report) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(u.done, cancel)()
+	return u.NodeService.Watch(ctx, receive, send)
+}
+
 var nodeServiceDescription = grpc.ServiceDesc{
 	ServiceName: nodeServiceName,
 	HandlerType: (*NodeService)(nil),
-	Methods:     []grpc.MethodDesc{holds.description()},
+	Methods:     []grpc.MethodDesc{holds.description(), statusMethod.description()},
+	Streams:     []grpc.StreamDesc{watchStream},
 }

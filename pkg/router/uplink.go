@@ -40,7 +40,7 @@ type Uplink struct {
 func (u *Uplink) Run(ctx context.Context) error {
 	server := driver.NewServer(fmt.Sprintf("node %q", u.Node), grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingEvery, Timeout: silenceLimit}))
 	csi.RegisterControllerServer(server, u.Controller)
-	server.RegisterService(&nodeServiceDescription, u.Service)
+	server.RegisterService(&nodeServiceDescription, untilDone{u.Service, ctx})
 	listener := &dialled{conns: make(chan net.Conn), closed: make(chan struct{})}
 	var dialling sync.WaitGroup
 	defer dialling.Wait()

@@ -9,12 +9,17 @@ import (
 
 // Amount is a number of bytes or a share of some whole.
 type Amount struct {
-	Bytes   int64
-	Percent float64
+	Bytes   int64   `json:"bytes,omitempty"`
+	Percent float64 `json:"percent,omitempty"`
 }
 
 // ParseAmount reads a size, or a percentage below 100 such as "25%".
-func ParseAmount(text string) (Amount, error) {
+func ParseAmount(text string) (Amount, error) { return parseAmount(text, 100) }
+
+// ParseIncrease reads a size or a percentage to add, which may be 100% or more.
+func ParseIncrease(text string) (Amount, error) { return parseAmount(text, 100_000) }
+
+func parseAmount(text string, below float64) (Amount, error) {
 	number, isShare := strings.CutSuffix(strings.TrimSpace(text), "%")
 	if !isShare {
 		bytes, err := Parse(text)
@@ -25,8 +30,8 @@ func ParseAmount(text string) (Amount, error) {
 		return Amount{Bytes: bytes}, err
 	}
 	percent, err := strconv.ParseFloat(strings.TrimSpace(number), 64)
-	if inRange := percent >= 0 && percent < 100; err != nil || !inRange {
-		return Amount{}, errs.Invalid.Errorf("%q is not a percentage from 0%% up to, but not including, 100%%", text)
+	if inRange := percent >= 0 && percent < below; err != nil || !inRange {
+		return Amount{}, errs.Invalid.Errorf("%q is not a percentage from 0%% up to, but not including, %.0f%%", text, below)
 	}
 	return Amount{Percent: percent}, nil
 }

@@ -1,3 +1,5 @@
+//go:build !faults
+
 package sys
 
 func injectFault(string) error { return nil }

@@ -64,10 +64,7 @@ func (m *Manager) Create(ctx context.Context, request Request) (info Info, err e
 		if err := request.Size.Validate(); err != nil {
 			return err
 		}
-		v, err := m.findKey(key)
-		if errors.Is(err, errs.NotFound) {
-			v, err = m.create(ctx, key, request)
-		}
+		v, err := m.findOrCreate(ctx, key, request)
 		if err != nil {
 			return err
 		}
@@ -83,19 +80,17 @@ func (m *Manager) Holds(name string) bool {
 	if _, busy := m.busy.Load(KeyOf(name)); busy {
 		return true
 	}
-	_, err := m.findKey(KeyOf(name))
-	return err == nil
+	return m.poolWith(KeyOf(name)) != nil
 }
 
-// findKey looks in every pool, so that a repeated name never makes a second volume.
-func (m *Manager) findKey(key backend.Key) (*volume, error) {
+// poolWith looks in every pool, so that a repeated name never makes a second volume.
+func (m *Manager) poolWith(key backend.Key) *pool.Pool {
 	for _, p := range m.pools.Available() {
-		// A pool that cannot answer stops only the requests that are meant for it.
-		if stored, err := p.Lookup(key); err == nil {
-			return m.describe(p, stored), nil
+		if p.Has(key) {
+			return p
 		}
 	}
-	return nil, backend.Missing(key)
+	return nil
 }
 
 func (v *volume) checkSuits(request Request) error {
@@ -106,14 +101,26 @@ func (v *volume) checkSuits(request Request) error {
 	return v.Problem
 }
 
-func (m *Manager) create(ctx context.Context, key backend.Key, request Request) (*volume, error) {
+func (m *Manager) findOrCreate(ctx context.Context, key backend.Key, request Request) (*volume, error) {
 	p, err := m.pools.Named(request.Pool)
-	if err != nil {
+	if holder := m.poolWith(key); holder != nil {
+		p = holder
+	} else if err != nil {
 		return nil, err
 	}
-	if _, err := p.Lookup(key); err != nil && !errors.Is(err, errs.NotFound) {
+	stored, err := p.Lookup(key)
+	switch {
+	case err == nil:
+		return m.describe(p, stored), nil
+	case !errors.Is(err, errs.NotFound):
 		return nil, err
+	case p.Spec.Name != request.Pool:
+		return nil, errs.Busy.Errorf("pool %q has yet to clear away a volume of that name: try again shortly", p.Spec.Name)
 	}
+	return m.create(ctx, p, key, request)
+}
+
+func (m *Manager) create(ctx context.Context, p *pool.Pool, key backend.Key, request Request) (_ *volume, err error) {
 	stored := backend.Volume{Key: key}
 	stored.Record = backend.Record{Format: backend.FormatVersion, Content: request.content(), Name: request.Name, Claim: request.Claim}
 	if stored.Size, err = request.deviceSize(p.Granule()); err != nil {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/fs"
+	"github.com/headroom-csi/headroom/pkg/metrics"
 	"github.com/headroom-csi/headroom/pkg/pool"
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/sys"
@@ -87,6 +88,7 @@ func (v *volume) grow(ctx context.Context, use *use, bytes int64, reach Reach) (
 		}
 	}
 	if err == nil && bytes > before {
+		metrics.Growths.WithLabelValues(v.Pool).Observe(time.Since(start).Seconds())
 		slog.InfoContext(ctx, "grew volume", "volume", v.ID.String(), "claim", v.Claim, "from", before, "to", bytes,
 			"complete", growth.Pending == nil, "duration", time.Since(start))
 	}

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
 	"github.com/headroom-csi/headroom/pkg/errs"
@@ -25,6 +26,9 @@ type Manager struct {
 	book  book
 	// busy holds, as keys, the backend.Key of each volume that a call is changing.
 	busy sync.Map
+	// damage maps the backend.Key of a volume that could not be mounted to the reason.
+	damage  sync.Map
+	changed atomic.Pointer[func(backend.Key)]
 }
 
 // Info describes a volume.
@@ -48,6 +52,9 @@ type volume struct {
 
 // Node returns the node's name.
 func (m *Manager) Node() string { return m.node }
+
+// OnChange sets a function that is called after each call that may have changed a volume.
+func (m *Manager) OnChange(changed func(backend.Key)) { m.changed.Store(&changed) }
 
 // Pools returns the node's pools.
 func (m *Manager) Pools() *pool.Set { return m.pools }
@@ -92,7 +99,12 @@ func (m *Manager) exclusively(key backend.Key, change func() error) error {
 	if _, taken := m.busy.LoadOrStore(key, nil); taken {
 		return errs.Busy.Errorf("another call is changing it: try again shortly")
 	}
-	defer m.busy.Delete(key)
+	defer func() {
+		m.busy.Delete(key)
+		if changed := m.changed.Load(); changed != nil {
+			(*changed)(key)
+		}
+	}()
 	return change()
 }
 
@@ -103,7 +115,9 @@ func (m *Manager) change(id ID, operation func(*volume) error) error {
 		if err != nil {
 			return err
 		}
-		return operation(v)
+		err = operation(v)
+		v.noteDamage(err)
+		return err
 	})
 }
 
@@ -149,6 +163,7 @@ func (m *Manager) Delete(ctx context.Context, id ID) error {
 		if err := p.Delete(ctx, id.Key); err != nil {
 			return err
 		}
+		m.damage.Delete(id.Key)
 		return m.book.forget(id)
 	})
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/fs"
 	"github.com/headroom-csi/headroom/pkg/sys"
+	"github.com/headroom-csi/headroom/pkg/sys/loop"
 )
 
 // stagedNode is the file, inside its staging directory, that a block volume is bound to.
@@ -138,7 +139,11 @@ func (v *volume) mountFilesystem(ctx context.Context, device sys.Device, options
 			return fs.Mount{}, err
 		}
 	}
-	return fs.Open(v.filesystem, device, options, nil)
+	mount, err := fs.Open(v.filesystem, device, options, nil)
+	if err == nil && !options.ReadOnly() {
+		v.manager.damage.Delete(v.Key)
+	}
+	return mount, err
 }
 
 // place opens a mount and puts it at path, making the directory or file to hold it.
@@ -184,17 +189,30 @@ func (m *Manager) Unstage(ctx context.Context, id ID, dir string) error {
 		if err := use.unstage(dir, node); err != nil {
 			return err
 		}
-		if v, err := m.find(id); err == nil && use.device.Exists() {
-			if err = v.giveUpView(use); err == nil {
-				err = v.pool.Detach(ctx, id.Key)
-			}
-			// A mount that lingers in some container is no reason to hold up the pod's end.
-			if err != nil && !errors.Is(err, errs.InUse) {
-				return err
-			}
+		// A mount that lingers in some container is no reason to hold up the pod's end.
+		if err := m.detach(ctx, use); err != nil && !errors.Is(err, errs.InUse) {
+			return err
 		}
 		return errors.Join(m.book.forget(id), m.checkExists(use))
 	})
+}
+
+// detach gives up the devices of a volume that has just been unstaged.
+func (m *Manager) detach(ctx context.Context, use *use) error {
+	if use.unreachable != nil && use.staging != nil {
+		return loop.Abandon(use.staging.Device)
+	}
+	if !use.device.Exists() {
+		return nil
+	}
+	v, err := m.find(use.id)
+	if err == nil {
+		err = v.giveUpView(use)
+	}
+	if err != nil {
+		return err
+	}
+	return v.pool.Detach(ctx, v.Key)
 }
 
 func (u *use) unstage(dir, node string) error {

@@ -63,6 +63,9 @@ func (c *Cluster) path(parts ...string) string {
 // Kubeconfig returns the file with which to reach the cluster.
 func (c *Cluster) Kubeconfig() string { return c.path("kubeconfig") }
 
+// Plugin returns the kubectl plugin, which is on the PATH of Command.
+func (c *Cluster) Plugin() string { return c.path("bin", "kubectl-headroom") }
+
 // Attach returns the cluster in dir.
 func Attach(dir string) (*Cluster, error) {
 	var c Cluster
@@ -119,7 +122,8 @@ func (c *Cluster) getPrograms(ctx context.Context) (err error) {
 	}
 	description, err := json.Marshal(c)
 	return cmp.Or(err, os.WriteFile(c.path(descriptionFile), description, 0o600), lab.PrepareKernel(ctx),
-		lab.Program{Package: "tests/cluster/cmd"}.Build(ctx, c.path("cluster")))
+		lab.Program{Package: "tests/cluster/cmd"}.Build(ctx, c.path("cluster")),
+		lab.Program{Package: "cmd/kubectl-headroom"}.Build(ctx, c.Plugin()))
 }
 
 func (c *Cluster) makeDisks(ctx context.Context) error {
@@ -221,7 +225,7 @@ func (c *Cluster) Command(ctx context.Context, args ...string) *exec.Cmd {
 	}
 	cmd := exec.CommandContext(ctx, program, args[1:]...)
 	cmd.Dir = c.Source
-	cmd.Env = []string{"PATH=" + filepath.Join(c.Tools, "bin") + ":" + lab.ToolPath(), "HOME=" + c.Dir, "KUBECONFIG=" + c.Kubeconfig()}
+	cmd.Env = []string{"PATH=" + c.path("bin") + ":" + filepath.Join(c.Tools, "bin") + ":" + lab.ToolPath(), "HOME=" + c.Dir, "KUBECONFIG=" + c.Kubeconfig()}
 	return cmd
 }
 

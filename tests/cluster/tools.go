@@ -14,7 +14,7 @@ import (
 var (
 	condaPackages = []string{
 		"kubernetes-server=1.34.3", "kubernetes-node=1.34.3", "kubernetes-client=1.34.3", "etcd", "coredns",
-		"kubernetes-helm=4.2.0", "opentofu", "terraform-provider-kubernetes", "prometheus",
+		"kubernetes-helm=4.2.0", "opentofu", "terraform-provider-kubernetes",
 	}
 	// These are unpacked and not installed, so that they cannot disturb a container engine on the host.
 	runtimePackages = []string{"containerd", "crun", "libyajl2", "containernetworking-plugins"}

@@ -20,14 +20,14 @@ func TestDefaultClassThatComesLater(t *testing.T) {
 	s := scene.New(t)
 	classless := s.NewClaim("classless", "", "128Mi", func(claim *core.PersistentVolumeClaim) { claim.Spec.StorageClassName = nil })
 	optedOut := s.NewClaim("opted-out", "", "128Mi")
-	s.NewPod("writer", s.PodSpec("", classless))
 	s.AwaitEvent(classless, "no storage class is set")
 
 	s.Kubectl("annotate", "storageclass", "headroom", "storageclass.kubernetes.io/is-default-class=true")
 	t.Cleanup(func() {
 		s.Kubectl("annotate", "storageclass", "headroom", "storageclass.kubernetes.io/is-default-class-")
 	})
-	pod := s.Await("writer", classless)
+	s.Eventually("the claim is given the class", func() bool { return s.Claim(classless).Spec.StorageClassName != nil })
+	pod := s.Run("writer", "", classless)
 	s.Grow("256Mi", classless)
 	require.Equal(t, core.ClaimPending, s.Claim(optedOut).Status.Phase)
 	require.Empty(t, *s.Claim(optedOut).Spec.StorageClassName)

@@ -12,7 +12,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 	core "k8s.io/api/core/v1"
-	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/headroom-csi/headroom/tests/cluster"
 	"github.com/headroom-csi/headroom/tests/scene"
@@ -36,22 +35,16 @@ func nineClaims(s *scene.Scene, size string) (claims []string) {
 }
 
 // watchPending counts the updates in which a claim shows FileSystemResizePending, and all updates.
-func watchPending(t *testing.T, s *scene.Scene) (pending, all *atomic.Int64) {
-	t.Helper()
+func watchPending(s *scene.Scene) (pending, all *atomic.Int64) {
 	pending, all = new(atomic.Int64), new(atomic.Int64)
-	watch := scene.Must(scene.Client.CoreV1().PersistentVolumeClaims(s.Namespace).Watch(t.Context(), meta.ListOptions{}))(t)
-	go func() {
-		for event := range watch.ResultChan() {
-			if claim, ok := event.Object.(*core.PersistentVolumeClaim); ok {
-				if slices.ContainsFunc(claim.Status.Conditions, func(c core.PersistentVolumeClaimCondition) bool {
-					return c.Type == core.PersistentVolumeClaimFileSystemResizePending
-				}) {
-					pending.Add(1)
-				}
-				all.Add(1)
+	s.WatchClaims(func(claim *core.PersistentVolumeClaim) {
+		for _, condition := range claim.Status.Conditions {
+			if condition.Type == core.PersistentVolumeClaimFileSystemResizePending {
+				pending.Add(1)
 			}
 		}
-	}()
+		all.Add(1)
+	})
 	return pending, all
 }
 
@@ -65,7 +58,7 @@ func TestOnlineGrowth(t *testing.T) {
 		require.Contains(t, mounts, "/volumes/"+class+"-ext4 ext4 ")
 		require.Contains(t, mounts, "/volumes/"+class+"-xfs xfs ")
 	}
-	pending, _ := watchPending(t, s)
+	pending, _ := watchPending(s)
 	s.Grow("1G", claims...)
 	pod.RequireSees("1G")
 	pod.RequireUndisturbed()
@@ -92,7 +85,7 @@ func TestOnlineGrowth(t *testing.T) {
 func TestStatefulSetNeverShowsAPendingState(t *testing.T) {
 	s := scene.New(t)
 	pods, claims := s.StatefulSet("db", 3, scene.ClaimOf("data", "headroom", "128Mi"))
-	pending, all := watchPending(t, s)
+	pending, all := watchPending(s)
 	for round := range 20 {
 		s.Grow(fmt.Sprint(192+64*round, "Mi"), claims...)
 	}

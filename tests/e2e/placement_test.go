@@ -36,6 +36,23 @@ func TestPlacement(t *testing.T) {
 	s.AwaitEvent(tooLarge, "none of 2 nodes has room", "the largest size that fits")
 }
 
+// cutPower kills a node. It is back at the end of the test, if not before.
+func cutPower(t *testing.T, s *scene.Scene, node string) (powerOn func()) {
+	t.Helper()
+	require.NoError(t, scene.Cluster.Kill(s.Ctx, node))
+	powerOn = func() {
+		require.NoError(t, scene.Cluster.Start(s.Ctx, node))
+		// For a while, the API still shows the node and its pods as they were before the cut.
+		s.Eventually("the node is connected again", func() bool {
+			return strings.Count(metricsOf(s, "controller"), `headroom_node_connected{node="`+node+`"} 1`) == 2
+		})
+		require.NoError(t, scene.Cluster.AwaitNodes(s.Ctx))
+		require.NoError(t, scene.Cluster.AwaitDriver(s.Ctx))
+	}
+	t.Cleanup(powerOn)
+	return powerOn
+}
+
 func TestNodeLosesPower(t *testing.T) {
 	s := scene.New(t)
 	near := s.NewClaim("near", "headroom", "128Mi")
@@ -48,12 +65,7 @@ func TestNodeLosesPower(t *testing.T) {
 	farPod, nearPod := s.Run("far", node2, far...), s.Await("near", near)
 	written := farPod.Written()
 
-	require.NoError(t, scene.Cluster.Kill(s.Ctx, node2))
-	powerOn := func() {
-		require.NoError(t, scene.Cluster.Start(s.Ctx, node2))
-		require.NoError(t, scene.Cluster.AwaitNodes(s.Ctx))
-	}
-	t.Cleanup(func() { powerOn(); require.NoError(t, scene.Cluster.AwaitDriver(s.Ctx)) })
+	powerOn := cutPower(t, s, node2)
 	s.Request("1Gi", far...)
 	s.AwaitEvent(far[0], `node "node-2" is not connected`)
 	for _, next := range []string{"256Mi", "512Mi"} {

@@ -52,6 +52,8 @@ type Guest struct {
 	Tap, MAC  string
 	MemoryMiB int
 	CPUs      int
+	// HonestDisks passes the guest's flushes on to the host's disk.
+	HonestDisks bool
 }
 
 var hardwareVirtualisation = regexp.MustCompile(`\b(vmx|svm)\b`)
@@ -77,8 +79,9 @@ func (g Guest) arguments(kernel string) []string {
 		"-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
 		"-virtfs", "local,path="+quote(g.Shared)+",mount_tag=shared,security_model=none",
 	)
+	cache := map[bool]string{true: "writeback", false: "unsafe"}[g.HonestDisks]
 	for _, disk := range append([]string{g.Scratch}, g.Disks...) {
-		args = append(args, "-drive", "file="+quote(disk)+",format=raw,if=virtio,cache=unsafe,discard=unmap")
+		args = append(args, "-drive", "file="+quote(disk)+",format=raw,if=virtio,discard=unmap,cache="+cache)
 	}
 	if g.Tap != "" {
 		args = append(args, "-netdev", "tap,id=net,script=no,downscript=no,ifname="+g.Tap, "-device", "virtio-net-pci,romfile=,netdev=net,mac="+g.MAC)

@@ -57,7 +57,7 @@ func runOrders() error {
 		return err
 	}
 	defer port.Close()
-	given.Env = append(given.Env, "DM_DISABLE_UDEV=1", "TMPDIR=/tmp")
+	given.Env = append(given.Env, "DM_DISABLE_UDEV=1", "TMPDIR=/tmp", passVariable+"="+guestPass, sharedVariable+"="+GuestShared)
 	// Through a pipe, because the port takes one writer and short writes only.
 	return given.command(context.Background(), io.MultiWriter(port)).Run()
 }

@@ -108,7 +108,6 @@ func enterHostPass() error {
 func runInGuest(ctx context.Context, job Job, shared string) error {
 	// The log of files that `go test` asks for is at a path that the guest cannot write.
 	job.Args = slices.DeleteFunc(slices.Clone(job.Args), func(arg string) bool { return strings.HasPrefix(arg, "-test.testlogfile") })
-	job.Env = append(slices.Clone(job.Env), passVariable+"="+guestPass, sharedVariable+"="+GuestShared)
 	guest := Guest{Shared: shared, Job: job, Scratch: filepath.Join(shared, "guest.img"), Output: os.Stdout}
 	if err := MakeScratchDisk(guest.Scratch); err != nil {
 		return err

@@ -124,7 +124,10 @@ func (k Kind) NewPool(t T, bytes int64) *Pool {
 	if !k.LVM {
 		return k.LoopPool(dir, fmt.Sprint("size=", bytes))
 	}
-	return k.GroupOn(t, dir, Disk(t, dir, k.DiskSize(bytes)), bytes)
+	// The dash is there because the device mapper escapes it.
+	p := k.Group(dir, "hr-test"+rand.Text()[:8], Disk(t, dir, k.DiskSize(bytes)))
+	p.Make(t, bytes)
+	return p
 }
 
 // LoopPool describes a loop pool in dir.
@@ -140,19 +143,23 @@ func (k Kind) DiskSize(bytes int64) int64 {
 	return bytes + size.MiB
 }
 
-// GroupOn makes an LVM pool on a device.
-func (k Kind) GroupOn(t T, dir, device string, bytes int64) *Pool {
-	t.Helper()
-	// The dash is there because the device mapper escapes it.
-	p := &Pool{Kind: k, Dir: dir, Group: "hr-test" + rand.Text()[:8], Devices: []string{device}}
-	p.Settings = "type=lvm,vg=" + p.Group
-	p.Run(t, "vgcreate", p.Group, device)
+// Group describes an LVM pool on one device.
+func (k Kind) Group(dir, name, device string) *Pool {
+	p := &Pool{Kind: k, Dir: dir, Group: name, Devices: []string{device}, Settings: "type=lvm,vg=" + name}
 	if k.Thin {
 		p.Settings += ",thinpool=" + ThinPool
+	}
+	return p
+}
+
+// Make makes the group of an LVM pool, and its thin pool.
+func (p *Pool) Make(t T, bytes int64) {
+	t.Helper()
+	p.Run(t, "vgcreate", p.Group, p.Devices[0])
+	if p.Thin {
 		p.Run(t, "lvcreate", "--type", "thin-pool", "--size", fmt.Sprint(bytes, "b"), "--chunksize", "64k",
 			"--poolmetadatasize", "32m", "--poolmetadataspare", "n", "--name", ThinPool, p.Group)
 	}
-	return p
 }
 
 // Command returns an lvm command line that sees only this pool's devices.

@@ -6,6 +6,8 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strconv"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/stretchr/testify/require"
@@ -215,3 +217,30 @@ func (v *Volume) Fsck() {
 		Run(v.d.t, "xfs_repair", "-n", "-P", v.Path())
 	}
 }
+
+// Health calls NodeGetVolumeHealth, and returns each entry as "STATUS Reason: message".
+func (v *Volume) Health() (health string) {
+	v.d.t.Helper()
+	response, err := v.d.NodeGetVolumeHealth(v.Context, &csi.NodeGetVolumeHealthRequest{VolumeId: v.ID})
+	require.NoError(v.d.t, err)
+	for _, entry := range response.GetVolumeHealth().GetHealthStatuses() {
+		health += entry.GetStatus().String() + " " + entry.GetReason() + ": " + entry.GetMessage() + "\n"
+	}
+	return health
+}
+
+// SuperblockSize asks the standard tools for the size of an unmounted filesystem.
+func (v *Volume) SuperblockSize() int64 {
+	v.d.t.Helper()
+	command := []string{"dumpe2fs", "-h", v.Path()}
+	if v.Content == XFS {
+		command = []string{"xfs_db", "-r", "-c", "sb 0", "-c", "print dblocks", v.Path()}
+	}
+	match := blockCount.FindStringSubmatch(Run(v.d.t, command...))
+	require.NotNil(v.d.t, match)
+	blocks, err := strconv.ParseInt(match[1], 10, 64)
+	require.NoError(v.d.t, err)
+	return blocks * 4096
+}
+
+var blockCount = regexp.MustCompile(`(?m)^(?:Block count:|dblocks =) +(\d+)$`)

@@ -2,6 +2,7 @@ package scene
 
 import (
 	"fmt"
+	"sync"
 
 	"github.com/stretchr/testify/require"
 	core "k8s.io/api/core/v1"
@@ -125,4 +126,23 @@ func (s *Scene) Capacity(class, node string) int64 {
 		}
 	}
 	return -1
+}
+
+// WatchClaims calls see with each state of each claim, until the test ends.
+func (s *Scene) WatchClaims(see func(*core.PersistentVolumeClaim)) {
+	s.t.Helper()
+	// Without a version, the watch can time out waiting for an etcd that sends no progress.
+	watch := Must(Client.CoreV1().PersistentVolumeClaims(s.Namespace).Watch(s.t.Context(), meta.ListOptions{ResourceVersion: "0"}))(s.t)
+	var watching sync.WaitGroup
+	s.t.Cleanup(watching.Wait)
+	watching.Go(func() {
+		for event := range watch.ResultChan() {
+			if claim, ok := event.Object.(*core.PersistentVolumeClaim); ok {
+				see(claim)
+			}
+		}
+		if s.t.Context().Err() == nil {
+			s.t.Error("the watch of the claims ended early")
+		}
+	})
 }

@@ -23,7 +23,7 @@ import (
 )
 
 // Patience is how long a test waits for the cluster.
-const Patience = 4 * time.Minute
+const Patience = 3 * time.Minute
 
 // The cluster of this test run, and an administrator's client.
 var (

@@ -2,7 +2,6 @@
 package standalone
 
 import (
-	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -95,7 +94,7 @@ func growInEveryState(t *testing.T, d *rig.Driver, filesystem string) {
 	v.Fsck()
 
 	requireOnly(t, d.Pool.Kind, d.Commands(func() { v.Grow(3 * gib) }))
-	require.Equal(t, 3*gib, superblockSize(t, v), "it must be grown before anyone stages it")
+	require.Equal(t, 3*gib, v.SuperblockSize(), "it must be grown before anyone stages it")
 	v.Fsck()
 	d.RequireNothingHeld()
 	v.Mount().RequireSeen()
@@ -142,7 +141,7 @@ func growInTwoPhases(t *testing.T, d *rig.Driver, filesystem string) {
 	pending, err = v.Expand(2 * gib)
 	require.NoError(t, err)
 	require.True(t, pending)
-	require.Equal(t, gib, superblockSize(t, v))
+	require.Equal(t, gib, v.SuperblockSize())
 	v.Mount().RequireSeen()
 	require.NoError(t, v.NodeExpand())
 	rig.RequireRecords(t, v.DataPath(), records)
@@ -176,19 +175,6 @@ func fill(t *testing.T, path string) {
 		}
 	}
 	require.ErrorIs(t, os.WriteFile(path+"-more", make([]byte, mib), 0o600), unix.ENOSPC)
-}
-
-// superblockSize asks the standard tools for the size of an unmounted filesystem.
-func superblockSize(t *testing.T, v *rig.Volume) (bytes int64) {
-	t.Helper()
-	if v.Content == rig.XFS {
-		_, err := fmt.Sscanf(rig.Run(t, "xfs_db", "-r", "-c", "sb 0", "-c", "print dblocks", v.Path()), "dblocks = %d", &bytes)
-		require.NoError(t, err)
-		return bytes * 4096
-	}
-	_, err := fmt.Sscan(ext4Field(t, v, "Block count"), &bytes)
-	require.NoError(t, err)
-	return bytes * 4096
 }
 
 func TestBlockVolumeGrowsWhileHeldOpen(t *testing.T) {
@@ -280,7 +266,7 @@ func TestRemainderTooSmallForAGroupCountsAsGrown(t *testing.T) {
 			require.NoError(t, v.NodeExpand())
 		}
 		v.Unmount()
-		require.Equal(t, 133*mib, superblockSize(t, v))
+		require.Equal(t, 133*mib, v.SuperblockSize())
 		v.Fsck()
 	})
 }

@@ -86,7 +86,7 @@ func TestDevWithoutNewNodes(t *testing.T) {
 		d.Binary, d.Args = "unshare", append([]string{"--mount", "sh", "-c", asInAContainer, "sh", d.Binary}, d.Args...)
 		v := d.Start().Create(rig.XFS, 300*mib)
 		v.Grow(400 * mib)
-		require.Equal(t, 400*mib, superblockSize(t, v))
+		require.Equal(t, 400*mib, v.SuperblockSize())
 	})
 }
 

@@ -62,3 +62,11 @@ sidecarResources:
 
 # Lets the node pods use OpenShift's privileged security context constraint.
 openShift: false
+
+monitoring:
+  # These two need the Prometheus operator. It selects them by labels.
+  podMonitor: false
+  alerts: false
+  labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false

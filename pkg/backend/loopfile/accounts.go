@@ -1,6 +1,7 @@
 package loopfile
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -14,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/size"
 )
 
@@ -81,24 +83,26 @@ func (a *accounts) measure(key backend.Key, stat func() (fs.FileInfo, error)) {
 	a.owed.Store(max(0, size.Scale(a.total.promised, 1/a.config.Overcommit)-a.total.allocated))
 }
 
-func (a *accounts) hostSpace() (whole, available int64, err error) {
+type hostSpace struct {
+	whole, available int64
+	readOnly         bool
+}
+
+func (a *accounts) hostSpace() (hostSpace, error) {
 	var host unix.Statfs_t
 	if err := unix.Fstatfs(int(a.dir.Fd()), &host); err != nil {
-		return 0, 0, fmt.Errorf("statfs %s: %w", a.config.Dir, err)
+		return hostSpace{}, errs.Unavailable.Errorf("cannot read %s (%w): check its disk", a.config.Dir, err)
 	}
-	if host.Flags&unix.ST_RDONLY != 0 {
-		host.Bavail = 0
-	}
-	return int64(host.Blocks) * host.Frsize, int64(host.Bavail) * host.Frsize, nil
+	return hostSpace{int64(host.Blocks) * host.Frsize, int64(host.Bavail) * host.Frsize, host.Flags&unix.ST_RDONLY != 0}, nil
 }
 
 // settle marks the end of a full count.
 func (a *accounts) settle() error {
-	_, available, err := a.hostSpace()
+	host, err := a.hostSpace()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if err == nil {
-		a.settled = a.total.allocated + available
+		a.settled = a.total.allocated + host.available
 	}
 	return err
 }
@@ -107,26 +111,33 @@ func (a *accounts) space() (backend.Space, error) {
 	a.mu.Lock()
 	total, settled := a.total, a.settled
 	a.mu.Unlock()
-	whole, available, err := a.hostSpace()
+	host, err := a.hostSpace()
 	if err != nil {
 		return backend.Space{}, err
 	}
-	kept := a.config.Reserve.Of(whole) + a.owedByNeighbours()
-	backing := total.allocated + available
+	kept := a.config.Reserve.Of(host.whole) + a.owedByNeighbours()
+	backing := total.allocated + host.available
 	if a.config.Thin {
 		backing = min(backing, settled)
 	}
 	backing = max(0, backing-kept)
 
-	var space backend.Space
-	if a.config.Size > 0 && a.config.Size <= backing {
+	space := backend.Space{Promised: total.promised, Used: total.allocated}
+	if a.config.Size > 0 && a.config.Size <= backing && host.available > kept {
 		backing = a.config.Size
 	} else {
-		space.Shortage = fmt.Sprintf("the filesystem under %s has %s available for writing, of which %s must stay free",
-			a.config.Dir, size.Format(size.RoundDown(available, size.MiB)), size.Format(size.RoundUp(kept, size.MiB)))
+		backing = min(backing, cmp.Or(a.config.Size, backing))
+		space.Shortage = fmt.Sprintf("the filesystem under %s has %s available, of which %s must stay free",
+			a.config.Dir, size.Format(size.RoundDown(host.available, size.MiB)), size.Format(size.RoundUp(kept, size.MiB)))
 	}
 	space.Total = size.Scale(backing, a.config.Overcommit)
-	if available > kept {
+	switch {
+	case host.readOnly:
+		space.Danger = fmt.Sprintf("the filesystem under %s is read-only: check its disk and remount it", a.config.Dir)
+		space.Shortage = space.Danger
+	case total.promised-total.allocated > host.available && host.available <= max(kept, host.whole/10):
+		space.Danger = fmt.Sprintf("the filesystem under %s is nearly full, and its volumes were promised more than is left: free or add space", a.config.Dir)
+	case host.available > kept:
 		space.Free = max(0, space.Total-total.promised)
 	}
 	return space, nil

@@ -49,12 +49,16 @@ func (p *Pool) Attach(_ context.Context, key backend.Key) (sys.Device, error) {
 		return sys.Device{}, err
 	}
 	defer image.Close()
-	record, err := p.readRecord(key)
+	info, err := image.Stat()
+	if err != nil {
+		return sys.Device{}, err
+	}
+	record, err := p.readRecord(key, info)
 	if err != nil {
 		return sys.Device{}, err
 	}
 	// An image from a thin pool, or restored from a backup, has holes to fill.
-	if info, err := image.Stat(); err == nil && !p.config.Thin && allocated(info) < info.Size() {
+	if !p.config.Thin && allocated(info) < info.Size() {
 		if err := p.extend(image, 0, info.Size()); err != nil {
 			slog.Warn("a thick volume is not fully allocated", "key", key, "error", err)
 		}

@@ -71,6 +71,9 @@ func (d *draft) Commit(context.Context) error {
 		// A repeated call must not be given a volume that a power cut would turn back into a draft.
 		return errors.Join(err, root.Rename(final, d.dir))
 	}
+	if info, err := d.image.Stat(); err == nil {
+		d.pool.records.Store(d.volume.Key, knownRecord{record, info})
+	}
 	return d.image.Close()
 }
 

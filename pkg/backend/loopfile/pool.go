@@ -8,7 +8,9 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"slices"
 	"strings"
+	"sync"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
 	"github.com/headroom-csi/headroom/pkg/size"
@@ -49,6 +51,8 @@ type Pool struct {
 	owner      *sys.Lock
 	sectorSize int64
 	accounts   *accounts
+	// records maps a backend.Key to its knownRecord. A record never changes.
+	records sync.Map
 }
 
 // Open takes ownership of a pool, making it if the directory holds none, and clears what a crash left.
@@ -91,6 +95,10 @@ func (p *Pool) open(ctx context.Context) (err error) {
 		return err
 	}
 	if p.accounts, err = openAccounts(p.dir, p.config); err != nil {
+		return err
+	}
+	// Listing reads every record.
+	if _, err := p.List(); err != nil {
 		return err
 	}
 	return p.Refresh(ctx)
@@ -153,7 +161,7 @@ func (p *Pool) Refresh(context.Context) error {
 	if err != nil {
 		return err
 	}
-	for _, key := range append(keys, p.accounts.keys()...) {
+	for _, key := range slices.Compact(slices.Sorted(slices.Values(append(keys, p.accounts.keys()...)))) {
 		p.account(key)
 	}
 	return p.accounts.settle()

@@ -3,6 +3,7 @@ package loopfile
 import (
 	"context"
 	"errors"
+	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -20,20 +21,44 @@ type volumeRecord struct {
 	SectorSize int64 `json:"sectorSize"`
 }
 
-func (p *Pool) readRecord(key backend.Key) (volumeRecord, error) {
-	return sys.ReadJSON[volumeRecord](p.root, path.Join(volumeDir(key), recordFile))
+// knownRecord is a record, and the image beside which it was read.
+type knownRecord struct {
+	volumeRecord
+	image fs.FileInfo
+}
+
+// readRecord answers from memory when it can, so that stats never wait for the pool's disk.
+func (p *Pool) readRecord(key backend.Key, image fs.FileInfo) (volumeRecord, error) {
+	value, _ := p.records.Load(key)
+	if known, ok := value.(knownRecord); ok && os.SameFile(known.image, image) {
+		return known.volumeRecord, nil
+	}
+	record, err := sys.ReadJSON[volumeRecord](p.root, path.Join(volumeDir(key), recordFile))
+	if err == nil && record.Check() == nil && image != nil {
+		p.records.Store(key, knownRecord{record, image})
+	}
+	return record, err
+}
+
+// Has implements backend.Backend.
+func (p *Pool) Has(key backend.Key) bool {
+	_, ok := p.records.Load(key)
+	return ok
 }
 
 // Lookup implements backend.Backend.
 func (p *Pool) Lookup(key backend.Key) (backend.Volume, error) {
-	record, recordErr := p.readRecord(key)
 	image, imageErr := p.root.Stat(imagePath(key))
+	record, recordErr := p.readRecord(key, image)
 	volume := backend.Volume{Record: record.Record, Key: key}
 	if imageErr == nil {
 		volume.Size = image.Size()
+	} else if !errors.Is(imageErr, os.ErrNotExist) {
+		return backend.Volume{}, errs.Unavailable.Errorf("cannot read %s (%w): check its disk", p.config.Dir, imageErr)
 	}
 	if recordErr != nil || imageErr != nil {
 		if _, err := p.root.Stat(volumeDir(key)); errors.Is(err, os.ErrNotExist) {
+			p.records.Delete(key)
 			return backend.Volume{}, backend.Missing(key)
 		} else if err != nil {
 			return backend.Volume{}, errs.Unavailable.Errorf("cannot read %s: %w", p.config.Dir, err)
@@ -42,7 +67,7 @@ func (p *Pool) Lookup(key backend.Key) (backend.Volume, error) {
 	if recordErr != nil {
 		volume.Problem = errs.Damaged.Errorf("its record cannot be read (%w): restore it as docs/format.md describes", recordErr)
 	} else if volume.Problem = record.Check(); volume.Problem == nil && imageErr != nil {
-		volume.Problem = errs.Damaged.Errorf("its image is missing: put %s back, or delete the volume", filepath.Join(p.config.Dir, imagePath(key)))
+		volume.Problem = errs.Damaged.Errorf("%w: put %s back, or delete the volume", backend.ErrBytesMissing, filepath.Join(p.config.Dir, imagePath(key)))
 	}
 	return volume, nil
 }
@@ -124,6 +149,7 @@ func (p *Pool) Delete(ctx context.Context, key backend.Key) error {
 	} else if !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
+	p.records.Delete(key)
 	if err := sys.Sync(p.root, volumesDir); err != nil {
 		return err
 	}

@@ -89,21 +89,21 @@ func (p *Pool) uuidOf(name string) (string, error) {
 // thinFullAt is the percentage of a thin pool's data or metadata at which it makes no new promises.
 const thinFullAt = 90
 
-// thinShortage reads a thin pool's status line and says why it must promise no more, if so.
-// Data counts only with overcommit; without it, every promised block has a place.
-func thinShortage(status string, overcommitted bool) string {
+// readThinStatus returns the share of a thin pool's data that is used, and why it must promise no more, if so.
+// Data counts against it only with overcommit; without that, every promised block has a place.
+func readThinStatus(status string, overcommitted bool) (full float64, shortage string) {
 	var transaction, metadata, metadataTotal, data, dataTotal int64
 	var heldRoot, mode string
 	_, err := fmt.Sscanf(status, "%d %d/%d %d/%d %s %s", &transaction, &metadata, &metadataTotal, &data, &dataTotal, &heldRoot, &mode)
 	switch {
 	case err != nil || metadataTotal <= 0 || dataTotal <= 0:
-		return fmt.Sprintf("the thin pool has failed (%q): repair it with lvconvert --repair", status)
+		return 1, fmt.Sprintf("the thin pool has failed (%q): repair it with lvconvert --repair", status)
 	case metadata*100 >= metadataTotal*thinFullAt:
-		return fmt.Sprintf("the thin pool's metadata is %d%% full: extend it with lvextend --poolmetadatasize", metadata*100/metadataTotal)
+		shortage = fmt.Sprintf("the thin pool's metadata is %d%% full: extend it with lvextend --poolmetadatasize", metadata*100/metadataTotal)
 	case mode == "out_of_data_space" || overcommitted && data*100 >= dataTotal*thinFullAt:
-		return fmt.Sprintf("the thin pool's data is %d%% full: extend it with lvextend", data*100/dataTotal)
+		shortage = fmt.Sprintf("the thin pool's data is %d%% full: extend it with lvextend", data*100/dataTotal)
 	case mode != "rw":
-		return "the thin pool is read-only: extend its metadata, or repair it with lvconvert --repair"
+		shortage = "the thin pool is read-only: extend its metadata, or repair it with lvconvert --repair"
 	}
-	return ""
+	return float64(data) / float64(dataTotal), shortage
 }

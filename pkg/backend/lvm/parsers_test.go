@@ -55,6 +55,7 @@ func TestThinShortage(t *testing.T) {
 		{"1 10/100 1/100 - ro", false, "read-only"},
 		{"Fail", false, "failed"},
 	} {
-		require.Regexp(t, c.want, thinShortage(c.status, c.overcommitted), c.status)
+		_, shortage := readThinStatus(c.status, c.overcommitted)
+		require.Regexp(t, c.want, shortage, c.status)
 	}
 }

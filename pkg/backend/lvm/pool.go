@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/sys"
 )
 
@@ -134,6 +135,8 @@ func (p *Pool) Granule() int64 { return p.granule }
 func (p *Pool) Space() (backend.Space, error) {
 	p.mu.Lock()
 	space := backend.Space{Total: p.inventory.total, Free: max(0, p.inventory.free), Returning: p.inventory.returning, Shortage: p.missing}
+	space.Promised = space.Total - p.inventory.free
+	space.Used = space.Promised
 	doubt := p.doubt
 	p.mu.Unlock()
 	if doubt != nil {
@@ -144,12 +147,15 @@ func (p *Pool) Space() (backend.Space, error) {
 		if err != nil {
 			return backend.Space{}, err
 		}
+		// An inactive thin pool does not say how full it is.
 		if thin.status != "" {
-			space.Shortage = thinShortage(thin.status, p.config.Overcommit > 1)
+			var full float64
+			full, space.Shortage = readThinStatus(thin.status, p.config.Overcommit > 1)
+			space.Used = size.Scale(space.Total, full/p.config.Overcommit)
 		}
 	}
 	if space.Shortage != "" {
-		space.Free, space.Returning = 0, 0
+		space.Free, space.Returning, space.Danger = 0, 0, space.Shortage
 	}
 	return space, nil
 }

@@ -40,6 +40,12 @@ func describe(key backend.Key, volume logicalVolume) backend.Volume {
 	return backend.Volume{Record: record, Key: key, Size: volume.Size, Problem: record.Check()}
 }
 
+// Has implements backend.Backend.
+func (p *Pool) Has(key backend.Key) bool {
+	_, ok := p.named(volumeName(key))
+	return ok
+}
+
 // Lookup implements backend.Backend.
 func (p *Pool) Lookup(key backend.Key) (backend.Volume, error) {
 	volume, err := p.find(key)

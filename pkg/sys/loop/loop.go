@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 
@@ -124,6 +125,19 @@ func detachIfIdle(device sys.Device, identity Identity) error {
 	}
 	return whileAttached(device, identity, func(fd int, status *unix.LoopInfo64) error {
 		return errors.Join(cancelDetach(fd, status), unix.EBUSY)
+	})
+}
+
+// Abandon detaches the device with that number, if it is a loop device, as soon as it is idle.
+// It is for one whose file can no longer be looked at, and which would otherwise pin a dead disk.
+func Abandon(number uint64) error {
+	const loopMajor = 7
+	path, err := os.Readlink(fmt.Sprintf("/sys/dev/block/%d:%d", loopMajor, unix.Minor(number)))
+	if unix.Major(number) != loopMajor || err != nil {
+		return nil //nolint:nilerr // There is no such loop device.
+	}
+	return sys.Step("detach loop device", func() error {
+		return withDevice(sys.Device{Path: "/dev/" + filepath.Base(path)}, os.O_RDONLY, func(fd int) error { return unix.IoctlSetInt(fd, unix.LOOP_CLR_FD, 0) })
 	})
 }
 

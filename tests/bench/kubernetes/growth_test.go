@@ -5,11 +5,11 @@ import (
 	"flag"
 	"fmt"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	core "k8s.io/api/core/v1"
-	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/headroom-csi/headroom/tests/bench"
 	"github.com/headroom-csi/headroom/tests/cluster"
@@ -21,19 +21,14 @@ var classes = flag.String("classes", "headroom,headroom-lvm,headroom-thin", "the
 func TestMain(m *testing.M) { scene.Main(m) }
 
 // whenStatusHas returns a channel that gives the time at which a claim's status first has a size.
-func whenStatusHas(b *testing.B, s *scene.Scene, claim, size string) <-chan time.Time {
-	b.Helper()
-	watch := scene.Must(scene.Client.CoreV1().PersistentVolumeClaims(s.Namespace).Watch(b.Context(), meta.ListOptions{FieldSelector: "metadata.name=" + claim}))(b)
+func whenStatusHas(s *scene.Scene, claim, size string) <-chan time.Time {
 	when := make(chan time.Time, 1)
-	go func() {
-		defer watch.Stop()
-		for event := range watch.ResultChan() {
-			if seen, ok := event.Object.(*core.PersistentVolumeClaim); ok && seen.Status.Capacity.Storage().String() == size {
-				when <- time.Now()
-				return
-			}
+	var once sync.Once
+	s.WatchClaims(func(seen *core.PersistentVolumeClaim) {
+		if seen.Name == claim && seen.Status.Capacity.Storage().String() == size {
+			once.Do(func() { when <- time.Now() })
 		}
-	}()
+	})
 	return when
 }
 
@@ -49,7 +44,7 @@ func BenchmarkRaisedClaim(b *testing.B) {
 	for round := range rounds {
 		for i, class := range names {
 			size := fmt.Sprint(1124+200*round, "Mi")
-			before, shown, start := pods[i].State(class).Size, whenStatusHas(b, s, class, size), time.Now()
+			before, shown, start := pods[i].State(class).Size, whenStatusHas(s, class, size), time.Now()
 			seen[i].Time(func() {
 				s.Request(size, class)
 				pods[i].AwaitAbove(class, before+180<<20)

@@ -73,12 +73,12 @@ func up() error {
 func writeEnvironment(ctx context.Context, c *cluster.Cluster) error {
 	dir := filepath.Join(c.Source, stateDir)
 	quote := func(text string) string { return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'" }
-	env := fmt.Sprintf("export KUBECONFIG=%s\nexport PATH=%s:%s:\"$PATH\"\nexport WORKLOAD_IMAGE=%s\nexport %s=%s\n",
-		quote(dir+"/kubeconfig"), quote(dir+"/bin"), quote(c.Source+"/bin"), cluster.WorkloadImage, cluster.DirVariable, c.Dir)
+	env := fmt.Sprintf("export KUBECONFIG=%s\nexport PATH=%s:\"$PATH\"\nexport WORKLOAD_IMAGE=%s\nexport %s=%s\n",
+		quote(dir+"/kubeconfig"), quote(dir+"/bin"), cluster.WorkloadImage, cluster.DirVariable, c.Dir)
 	err := cmp.Or(os.MkdirAll(dir+"/bin", 0o755), os.WriteFile(dir+"/env", []byte(env), 0o644), os.WriteFile(dirFile, []byte(c.Dir), 0o644))
 	for _, command := range [][]string{
 		{"cp", c.Kubeconfig(), dir},
-		{"cp", c.Tools + "/bin/kubectl", c.Tools + "/bin/helm", dir + "/bin"},
+		{"cp", c.Tools + "/bin/kubectl", c.Tools + "/bin/helm", c.Plugin(), dir + "/bin"},
 		{"chown", "-R", "--reference", c.Source, dir},
 	} {
 		_, commandErr := lab.Command(ctx, command...)

@@ -72,3 +72,10 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- printf "--pool=%s" (join "," $settings) | replace "$" "$$" | quote }}
 {{- end }}
+
+{{- define "headroom.monitoringMetadata" -}}
+{{ include "headroom.metadata" (list . "headroom" "monitoring") }}
+{{- range $key, $value := .Values.monitoring.labels }}
+  {{ quote $key }}: {{ quote $value }}
+{{- end }}
+{{- end }}

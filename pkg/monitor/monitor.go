@@ -1,0 +1,149 @@
+// Package monitor watches a node's volumes for the controllers: how full each is, and whether it is well.
+package monitor
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/headroom-csi/headroom/pkg/autogrow"
+	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/router"
+	"github.com/headroom-csi/headroom/pkg/volume"
+)
+
+const (
+	// Each volume is examined every examineEvery, or more seldom if that would exceed examinationsPerSecond.
+	examineEvery          = 5 * time.Second
+	examinationsPerSecond = 5
+	// reportBacklog is how far a controller may fall behind before its stream is ended, and starts afresh.
+	reportBacklog = 4096
+)
+
+// Monitor implements router.NodeService.
+type Monitor struct {
+	*volume.Manager
+
+	mu        sync.Mutex
+	watched   map[backend.Key]*watched
+	listeners map[chan router.Report]context.CancelCauseFunc
+}
+
+// New returns a monitor that has no orders yet.
+func New(volumes *volume.Manager) *Monitor {
+	m := &Monitor{Manager: volumes, watched: map[backend.Key]*watched{}, listeners: map[chan router.Report]context.CancelCauseFunc{}}
+	volumes.OnChange(func(key backend.Key) {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if w := m.watched[key]; w != nil {
+			w.changed.Store(true)
+		}
+	})
+	return m
+}
+
+// Run looks at the volumes until ctx ends.
+func (m *Monitor) Run(ctx context.Context) {
+	ticks := time.NewTicker(autogrow.SampleEvery)
+	defer ticks.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks.C:
+			// If a volume hangs one round, the next goes on without it.
+			go m.round(time.Now())
+		}
+	}
+}
+
+func (m *Monitor) round(now time.Time) {
+	var due []*watched
+	m.mu.Lock()
+	pause := max(examineEvery, time.Duration(len(m.watched))*time.Second/examinationsPerSecond)
+	for _, w := range m.watched {
+		if w.changed.Load() || w.due.Load() <= sinceStart(now) {
+			due = append(due, w)
+		}
+	}
+	m.mu.Unlock()
+	for _, w := range due {
+		if w.looking.TryLock() {
+			w.look(m, pause)
+			w.looking.Unlock()
+		}
+	}
+}
+
+// Watch implements router.NodeService.
+func (m *Monitor) Watch(ctx context.Context, receive func() (router.Orders, error), send func(router.Report) error) error {
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	reports := make(chan router.Report, reportBacklog)
+	m.mu.Lock()
+	m.listeners[reports] = end
+	m.mu.Unlock()
+	defer func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		delete(m.listeners, reports)
+	}()
+	go func() {
+		for ctx.Err() == nil {
+			if orders, err := receive(); err != nil {
+				end(err)
+			} else {
+				m.obey(orders)
+			}
+		}
+	}()
+	for {
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case report := <-reports:
+			if err := send(report); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// obey takes orders from any replica. They watch the same claims, so their last words agree.
+func (m *Monitor) obey(orders router.Orders) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	before := m.watched
+	if orders.Complete {
+		m.watched = map[backend.Key]*watched{}
+	}
+	for _, order := range orders.List {
+		id, err := volume.ParseID(order.ID)
+		if err != nil || order.Claim == "" {
+			delete(m.watched, id.Key)
+			continue
+		}
+		w := before[id.Key]
+		if w == nil || w.id != id {
+			w = &watched{id: id}
+		}
+		m.watched[id.Key] = w
+		w.order.Store(&order)
+		// The replica that sent this may have heard nothing of the volume yet.
+		w.retell.Store(true)
+		w.changed.Store(true)
+	}
+}
+
+func (m *Monitor) tell(report router.Report) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for reports, end := range m.listeners {
+		select {
+		case reports <- report:
+		default:
+			end(errors.New("the controller does not take its reports"))
+		}
+	}
+}

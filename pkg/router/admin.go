@@ -1,0 +1,54 @@
+package router
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"net/http"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+)
+
+// The admin API is read-only, and listens on the loopback address alone.
+const (
+	AdminPort = 9811
+	AdminPath = "/v1/nodes"
+
+	statusTimeout = 10 * time.Second
+)
+
+// Status asks every node about its storage. One that is silent holds up the answer for a bounded time.
+func (h *Hub) Status(ctx context.Context) []NodeStatus {
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	nodes := h.Nodes()
+	slices.SortFunc(nodes, func(a, b *Node) int { return cmp.Compare(a.Name, b.Name) })
+	statuses := make([]NodeStatus, len(nodes))
+	var asking errgroup.Group
+	for i, node := range nodes {
+		asking.Go(func() (err error) {
+			if node.Connected() {
+				if statuses[i], err = statusMethod.call(ctx, node, struct{}{}); err != nil {
+					statuses[i].Error = err.Error()
+				}
+			}
+			// The name is the one that the node proved, whatever it says now.
+			statuses[i].Name, statuses[i].Connected = node.Name, node.Connected()
+			return nil
+		})
+	}
+	_ = asking.Wait()
+	return statuses
+}
+
+// AdminHandler serves the admin API.
+func (h *Hub) AdminHandler() http.Handler {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET "+AdminPath, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(h.Status(r.Context()))
+	})
+	return mux
+}

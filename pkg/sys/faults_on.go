@@ -1,0 +1,42 @@
+//go:build faults
+
+package sys
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+var faults sync.Mutex
+
+// injectFault exists only in the crash tests' build. The file that HEADROOM_FAULT names
+// holds "fail N" or "kill N". Each step counts N down, and at 0 the file becomes "fired STEP".
+func injectFault(step string) error {
+	faults.Lock()
+	defer faults.Unlock()
+	path := os.Getenv("HEADROOM_FAULT")
+	order, _ := os.ReadFile(path)
+	var (
+		mode string
+		left int
+	)
+	if _, err := fmt.Sscan(string(order), &mode, &left); err != nil || mode == "fired" {
+		return nil //nolint:nilerr // No fault is ordered.
+	}
+	next := fmt.Sprint(mode, " ", left-1)
+	if left == 0 {
+		next = "fired " + step
+	}
+	if err := errors.Join(os.WriteFile(path+".next", []byte(next), 0o600), os.Rename(path+".next", path)); err != nil || left > 0 {
+		return err
+	}
+	if mode == "kill" {
+		_ = unix.Kill(os.Getpid(), unix.SIGKILL)
+		select {}
+	}
+	return errors.New("injected fault")
+}
