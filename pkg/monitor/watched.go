@@ -1,12 +1,11 @@
 package monitor
 
 import (
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
 	"github.com/headroom-csi/headroom/pkg/fs"
@@ -49,7 +48,10 @@ func (w *watched) look(m *Monitor, examineEvery time.Duration) {
 	now, thresholds := time.Now(), w.order.Load().Grow
 	if changed := w.changed.Swap(false); changed || now.After(w.nextExamination) {
 		w.examine(m)
-		w.nextExamination = now.Add(wait.Jitter(examineEvery, 0.5))
+		// After a change, a random share of the period spreads the volumes evenly over it.
+		if w.nextExamination = now.Add(examineEvery); changed {
+			w.nextExamination = now.Add(rand.N(examineEvery))
+		}
 	}
 	next := w.nextExamination
 	if last := w.last.Load(); last.Mounted != nil && thresholds != (router.Thresholds{}) {

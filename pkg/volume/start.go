@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -24,8 +23,6 @@ type Config struct {
 	StateDir string
 	// Patience is how long Start waits for pools to open.
 	Patience time.Duration
-	// Open opens a pool. The default is pool.Open.
-	Open func(context.Context, pool.Spec, *os.Root) (*pool.Pool, error)
 }
 
 // CheckHost fails, naming the fix, if this process could not serve volumes.
@@ -47,12 +44,9 @@ func Start(ctx context.Context, config Config) (*Manager, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: set --state-dir to a writable directory", err)
 	}
-	if config.Open == nil {
-		config.Open = pool.Open
-	}
 	m := &Manager{node: config.Node, book: book}
 	m.pools = pool.Start(ctx, config.Pools, func(ctx context.Context, spec pool.Spec) (*pool.Pool, error) {
-		p, err := config.Open(ctx, spec, book.root)
+		p, err := pool.Open(ctx, spec, book.root)
 		if err == nil {
 			releaseIdle(ctx, p)
 		}

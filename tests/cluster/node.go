@@ -76,6 +76,8 @@ func (c *Cluster) prepareNode(ctx context.Context, index int) error {
 		lab.MountAt("/etc/cni/net.d", "tmpfs", "tmpfs", ""),
 		// The root disk holds all of /var/lib, so the default pool shares a filesystem with kubelet.
 		unix.Mount(lab.GuestScratch, "/var/lib", "", unix.MS_BIND, ""),
+		// A power cut tears the network plugin's cache, and containerd then never restarts the pod.
+		lab.MountAt("/var/lib/cni", "tmpfs", "tmpfs", ""),
 		unix.Mount("", "/", "", unix.MS_REC|unix.MS_SHARED, ""),
 		os.MkdirAll("/run/lock", 0o755),
 		os.WriteFile("/run/kubelet.yaml", []byte(kubeletSettings), 0o600),

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -20,15 +21,18 @@ var (
 	runtimePackages = []string{"containerd", "crun", "libyajl2", "containernetworking-plugins"}
 )
 
-// Tools returns a directory whose bin has Kubernetes, helm and tofu.
+// promtoolPackage is Debian's. Installing it would start a server.
+const promtoolPackage = "prometheus"
+
+// Tools returns a directory whose bin has Kubernetes, helm, tofu and promtool.
 func Tools(ctx context.Context) (string, error) {
-	dir, err := lab.Cached(ctx, "tools-"+lab.Digest(condaPackages...), func(dir string) error {
+	dir, err := lab.Cached(ctx, "tools-"+lab.Digest(append(condaPackages, promtoolPackage)...), func(dir string) error {
 		if _, err := exec.LookPath("micromamba"); err != nil {
 			return errors.New("the test cluster gets Kubernetes from conda-forge with micromamba, which is not on PATH: " +
 				"install it as the Mamba user guide describes (it is one static binary)")
 		}
 		_, err := lab.Command(ctx, append([]string{"micromamba", "create", "-y", "-q", "-p", filepath.Join(dir, "env"), "--override-channels", "-c", "conda-forge"}, condaPackages...)...)
-		return err
+		return cmp.Or(err, lab.UnpackPackages(ctx, dir, promtoolPackage), os.Rename(dir+"/usr/bin/promtool", dir+"/env/bin/promtool"))
 	})
 	return filepath.Join(dir, "env"), err
 }

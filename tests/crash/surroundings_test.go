@@ -265,7 +265,7 @@ func newBadDisk(t *testing.T, kind rig.Kind) badDisk {
 		return disk
 	}
 	rig.Run(t, "mkfs.xfs", "-q", "/dev/mapper/"+disk.name)
-	rig.Run(t, "mount", "--mkdir", "/dev/mapper/"+disk.name, dir+"/mount")
+	rig.Run(t, "mount", "-o", "X-mount.mkdir", "/dev/mapper/"+disk.name, dir+"/mount")
 	disk.Pool = kind.LoopPool(dir+"/mount", "reserve=0")
 	return disk
 }

@@ -113,8 +113,8 @@ func (w *Writer) End() (int64, error) {
 
 // State is what the workload program reports of one volume.
 type State struct {
-	// Size is what statfs or the device shows.
-	Size int64
+	// Size is what statfs or the device shows. Available is known only for a filesystem.
+	Size, Available int64
 	// Found is the records that were there at the start, and Readable those that are right now.
 	Found, Acknowledged, Readable int64
 }

@@ -98,7 +98,7 @@ func HostFilesystem(t T, filesystem string, bytes int64) string {
 	dir := Dir(t)
 	device, point := Disk(t, dir, bytes), filepath.Join(dir, "mount")
 	Run(t, "mkfs."+filesystem, "-q", device)
-	Run(t, "mount", "--mkdir", device, point)
+	Run(t, "mount", "-o", "X-mount.mkdir", device, point)
 	return point
 }
 

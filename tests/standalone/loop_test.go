@@ -43,7 +43,7 @@ func TestSectorSizeFollowsTheVolumeToAnotherDisk(t *testing.T) {
 		disk, large := rig.Disk(t, dir, gib), filepath.Join(dir, "4k")
 		rig.Run(t, "losetup", "--sector-size", "4096", disk)
 		rig.Run(t, "mkfs.ext4", "-q", disk)
-		rig.Run(t, "mount", "--mkdir", disk, large)
+		rig.Run(t, "mount", "-o", "X-mount.mkdir", disk, large)
 		d := rig.Start(t, rig.ThickLoop.LoopPool(large, "reserve=0"))
 		v := d.Create(rig.Block, 8*mib).Mount()
 		require.Equal(t, "4096", rig.Run(t, "blockdev", "--getss", v.Target))

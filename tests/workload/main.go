@@ -62,7 +62,7 @@ func (v *volume) handler(action func(*http.Request) error) http.HandlerFunc {
 			state.Readable, err = records.Count(v.data)
 			err = errors.Join(err, v.writer.Err())
 		}
-		if state.Size, sizeErr = v.size(); errors.Join(err, sizeErr) != nil {
+		if state.Size, state.Available, sizeErr = v.size(); errors.Join(err, sizeErr) != nil {
 			http.Error(w, errors.Join(err, sizeErr).Error(), http.StatusConflict)
 			return
 		}
@@ -70,24 +70,25 @@ func (v *volume) handler(action func(*http.Request) error) http.HandlerFunc {
 	}
 }
 
-func (v *volume) size() (int64, error) {
+func (v *volume) size() (total, available int64, err error) {
 	if v.data != v.path {
 		var stat unix.Statfs_t
 		err := unix.Statfs(v.path, &stat)
-		return int64(stat.Blocks) * stat.Frsize, err
+		return int64(stat.Blocks) * stat.Frsize, int64(stat.Bavail) * stat.Frsize, err
 	}
 	device, err := os.Open(v.path)
 	if err != nil {
-		return 0, err
+		return 0, 0, err
 	}
 	defer device.Close()
-	return device.Seek(0, io.SeekEnd)
+	total, err = device.Seek(0, io.SeekEnd)
+	return total, 0, err
 }
 
 // await returns when the volume is larger than the parameter "above".
 func (v *volume) await(r *http.Request) error {
 	for ; r.Context().Err() == nil; time.Sleep(5 * time.Millisecond) {
-		if size, err := v.size(); err != nil || size > number(r, "above") {
+		if size, _, err := v.size(); err != nil || size > number(r, "above") {
 			return err
 		}
 	}

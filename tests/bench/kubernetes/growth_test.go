@@ -9,8 +9,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
 	core "k8s.io/api/core/v1"
 
+	"github.com/headroom-csi/headroom/pkg/autogrow"
 	"github.com/headroom-csi/headroom/tests/bench"
 	"github.com/headroom-csi/headroom/tests/cluster"
 	"github.com/headroom-csi/headroom/tests/scene"
@@ -55,5 +57,30 @@ func BenchmarkRaisedClaim(b *testing.B) {
 	}
 	for i, class := range names {
 		fmt.Printf("| %s | %s | %s |\n", class, seen[i], status[i])
+	}
+}
+
+// BenchmarkAutoGrow times from the write that crosses the threshold until the pod sees more space.
+func BenchmarkAutoGrow(b *testing.B) {
+	const rounds = 11
+	s := scene.New(b)
+	for _, class := range strings.Split(*classes, ",") {
+		// So much must be free that only the threshold, and never the pace, starts a growth.
+		s.NewClaim(class, class, "1Gi", scene.Annotated(autogrow.LimitAnnotation, "10Gi"),
+			scene.Annotated(autogrow.AtAnnotation, "900Mi"), scene.Annotated(autogrow.ByAnnotation, "16Mi"))
+		pod := s.Run(class, cluster.Nodes[1], class)
+		var reaction bench.Samples
+		for range rounds {
+			before := pod.State(class)
+			require.NoError(b, pod.Fill(class, 1, before.Available-902<<20))
+			time.Sleep(time.Second)
+			require.Equal(b, before.Size, pod.State(class).Size)
+			reaction.Time(func() {
+				require.NoError(b, pod.Fill(class, 1, 3<<20))
+				pod.AwaitAbove(class, before.Size)
+			})
+			time.Sleep(time.Second)
+		}
+		fmt.Printf("| %s, automatically | %s |\n", class, reaction)
 	}
 }
