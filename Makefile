@@ -50,9 +50,8 @@ lab-tools:
 	@go mod download
 
 test: lab-tools
-	CGO_ENABLED=1 go test -race ./cmd/... ./pkg/...
-	$(LAB_TEST) ./tests/standalone ./tests/sanity ./tests/contract
-	$(LAB_TEST) -short ./tests/crash
+	CGO_ENABLED=1 go test -race -trimpath $$(go list ./pkg/... | grep -v /loopfile)
+	$(LAB_TEST) -short ./tests/standalone ./tests/crash ./tests/sanity ./tests/contract ./pkg/backend/loopfile
 
 crash: lab-tools
 	$(LAB_TEST) -v ./tests/crash

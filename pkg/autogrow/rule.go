@@ -82,6 +82,9 @@ func Decide(t router.Thresholds, volumeSize int64, usage fs.Usage, pace Pace) (w
 	var add int64
 	explain := func(g gauge, what string) {
 		why = fmt.Sprintf("%d%% of its %s are used", 100*g.Used/max(g.Used+g.Available, 1), what)
+		if g.fixed > 0 {
+			why = "only " + size.Format(size.RoundDown(g.Available, size.MiB)) + " is free"
+		}
 		if g.Available >= g.threshold() {
 			why += " and it is filling fast"
 		}

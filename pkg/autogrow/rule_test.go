@@ -36,7 +36,7 @@ func TestDecide(t *testing.T) {
 		"a small burst":       {defaults, 20 * mib, 10, Pace{Bytes: 20e6}, 0, ""},
 		"a fast writer":       {defaults, 500 * mib, 10, Pace{Bytes: 150e6}, 1700 * mib, "49% of its bytes are used and it is filling fast"},
 		"by an amount":        {router.Thresholds{UsedPercent: 50, By: size.Amount{Bytes: 5 * gib}}, 600 * mib, 10, Pace{}, 6 * gib, "59% of its bytes are used"},
-		"an amount left":      {router.Thresholds{FreeBytes: 2 * gib, By: defaults.By}, 0, 10, Pace{}, 2124 * mib, "0% of its bytes are used"},
+		"an amount left":      {router.Thresholds{FreeBytes: 2 * gib, By: defaults.By}, 0, 10, Pace{}, 2124 * mib, "only 1003Mi is free"},
 	} {
 		want, why := Decide(c.thresholds, gib, ext4(gib, c.bytes, c.inodes), c.pace)
 		require.Equal(t, size.Format(c.want), size.Format(want), name)

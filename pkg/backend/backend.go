@@ -97,7 +97,7 @@ type Backend interface {
 	Refresh(ctx context.Context) error
 
 	List() ([]Volume, error)
-	// Has answers from memory, so it answers even while the disk hangs. It may count a draft.
+	// Has answers from memory, so it answers even while the disk hangs.
 	Has(key Key) bool
 	// Lookup fails with errs.NotFound only if the pool is sure.
 	Lookup(key Key) (Volume, error)

@@ -71,8 +71,8 @@ func (s stage) update(change func(*core.PersistentVolumeClaim)) {
 }
 
 // need reports from a node, and returns the claim's request afterwards.
-func (s stage) need(node string, present, want, most int64) int64 {
-	s.accept(volume.NodeHash(node), &router.Report{ID: id.String(), Need: &router.Need{Size: present, Want: want, Most: most}})
+func (s stage) need(node string, present, want int64) int64 {
+	s.accept(volume.NodeHash(node), &router.Report{ID: id.String(), Need: &router.Need{Size: present, Want: want, Most: size.Max}})
 	return autogrow.Request(s.claim())
 }
 
@@ -83,20 +83,20 @@ func refuse(claim *core.PersistentVolumeClaim) {
 
 func TestOnlyTheHoldingNodeIsHeardAndOnlyUpToTheLimit(t *testing.T) {
 	play(t, func(s stage) {
-		require.Equal(s, gib, s.need("b", gib, 2*gib, size.TiB))
-		require.Equal(s, 2*gib, s.need("a", gib, 2*gib, size.TiB))
-		require.Equal(s, 2*gib, s.need("a", gib, 3*gib, size.TiB), "that report is from before the growth")
-		require.Equal(s, 10*gib, s.need("a", 2*gib, size.TiB, size.TiB))
-		require.Equal(s, 10*gib, s.need("a", 10*gib, size.TiB, size.TiB))
+		require.Equal(s, gib, s.need("b", gib, 2*gib))
+		require.Equal(s, 2*gib, s.need("a", gib, 2*gib))
+		require.Equal(s, 2*gib, s.need("a", gib, 3*gib), "that report is from before the growth")
+		require.Equal(s, 10*gib, s.need("a", 2*gib, size.TiB))
+		require.Equal(s, 10*gib, s.need("a", 10*gib, size.TiB))
 	})
 }
 
 func TestOnlyOurOwnRefusedRequestIsLowered(t *testing.T) {
 	play(t, func(s stage) {
-		require.Equal(s, 5*gib, s.need("a", gib, 5*gib, size.TiB))
+		require.Equal(s, 5*gib, s.need("a", gib, 5*gib))
 		s.update(refuse)
 		require.Equal(s, gib+size.MiB, autogrow.Request(s.claim()))
-		require.Equal(s, 3*gib, s.need("a", gib+size.MiB, 5*gib, size.TiB), "the next try is half the step")
+		require.Equal(s, 3*gib, s.need("a", gib+size.MiB, 5*gib), "the next try is half the step")
 
 		s.update(func(claim *core.PersistentVolumeClaim) {
 			claim.Spec.Resources.Requests = storageOf(7 * gib)

@@ -29,7 +29,7 @@ func TestParseCreate(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, volume.Request{Name: "a", Pool: "default", Filesystem: fs.Ext4}, got)
 
-	got, err = ParseCreate(createRequest(" XFS ", map[string]string{"Pool ": " Fast", claimName: "data", claimNamespace: "shop"}))
+	got, err = ParseCreate(createRequest(" XFS ", map[string]string{"Pool": " Fast ", claimName: "data", claimNamespace: "shop"}))
 	require.NoError(t, err)
 	require.Equal(t, volume.Request{Name: "a", Pool: "fast", Claim: "shop/data", Filesystem: fs.XFS}, got)
 

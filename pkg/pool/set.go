@@ -120,11 +120,12 @@ func (s *Set) Available() (pools []*Pool) {
 func (s *Set) Named(name string) (*Pool, error) {
 	var names []string
 	for _, state := range s.States() {
-		if state.Spec.Name != name {
+		switch {
+		case state.Spec.Name != name:
 			names = append(names, state.Spec.Name)
-		} else if state.Err != nil {
+		case state.Err != nil:
 			return nil, errs.Unavailable.Errorf("%w", state.Err)
-		} else {
+		default:
 			return state.Pool, nil
 		}
 	}

@@ -79,8 +79,9 @@ func (h *Hub) Serve(ctx context.Context, listener net.Listener) error {
 
 func (h *Hub) attend(ctx context.Context, secured net.Conn) {
 	conn := watch(secured)
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	hangUp := func() { _ = conn.Close() }
+	defer hangUp()
+	defer context.AfterFunc(ctx, hangUp)()
 	greeting, err := h.admit(ctx, secured)
 	if err != nil {
 		slog.WarnContext(ctx, "refused a connection", "from", conn.RemoteAddr().String(), "error", err)
@@ -91,7 +92,7 @@ func (h *Hub) attend(ctx context.Context, secured net.Conn) {
 		slog.WarnContext(ctx, "cannot call a node", "node", node.Name, "error", err)
 		return
 	}
-	defer node.client.Close()
+	defer func() { _ = node.client.Close() }()
 	h.replace(nil, node)
 	slog.InfoContext(ctx, "a node connected", "node", node.Name, "release", node.Release)
 	if h.Attend != nil {

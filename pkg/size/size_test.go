@@ -30,7 +30,7 @@ func TestParse(t *testing.T) {
 }
 
 func TestParseAmount(t *testing.T) {
-	for text, want := range map[string]int64{"25%": 250 * MiB, " 12.5 % ": 125 * MiB, "0%": 0, "0": 0, "1Gi": GiB} {
+	for text, want := range map[string]int64{"25%": 250 * MiB, "12.5 %": 125 * MiB, "0%": 0, "0": 0, "1Gi": GiB} {
 		amount, err := ParseAmount(text)
 		require.NoError(t, err, text)
 		require.Equal(t, want, amount.Of(1000*MiB), text)

@@ -25,7 +25,7 @@ func injectFault(step string) error {
 		left int
 	)
 	if _, err := fmt.Sscan(string(order), &mode, &left); err != nil || mode == "fired" {
-		return nil //nolint:nilerr // No fault is ordered.
+		return nil
 	}
 	next := fmt.Sprint(mode, " ", left-1)
 	if left == 0 {

@@ -1,27 +1,15 @@
 package volume
 
 import (
-	"errors"
-	"os"
 	"slices"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/fs"
-	"github.com/headroom-csi/headroom/pkg/sys"
 )
 
 // Publish makes a volume that is staged at stagingDir appear at target.
 func (m *Manager) Publish(id ID, stagingDir, target string, access Access) error {
-	return m.change(id, func(v *volume) error {
-		if err := v.CheckAccess(access); err != nil {
-			return err
-		}
-		use, err := m.useOf(id)
-		if err != nil {
-			return err
-		}
+	return m.changeFor(id, access, func(v *volume, use *use) error {
 		if err := use.checkStaged(v.stagingPoint(stagingDir), target, access); err != nil {
 			return err
 		}
@@ -84,49 +72,4 @@ func (v *volume) publish(use *use, wanted mountNote, mounted bool) error {
 		}
 		return fs.Open(v.filesystem, device, use.staging.Options, wanted.Options)
 	})
-}
-
-// Unpublish unmounts a volume from target and removes target.
-func (m *Manager) Unpublish(id ID, target string) error {
-	return m.exclusively(id.Key, func() error {
-		use, err := m.useOf(id)
-		if err != nil {
-			return err
-		}
-		if use.staging != nil && use.staging.Path == target {
-			return errs.Invalid.Errorf("%s is its staging path: unstage it instead", target)
-		}
-		if err := use.vacate(target); err != nil {
-			return err
-		}
-		return m.checkExists(use)
-	})
-}
-
-// vacate unmounts the volume from path and removes path, but only if it is then empty.
-func (u *use) vacate(path string) error {
-	switch occupant, _, err := u.at(path); {
-	case err != nil:
-		return err
-	case occupant == somethingElse:
-		return errs.Precondition.Errorf("something else is mounted at %s: check the volume id and the path", path)
-	case occupant == thisVolume:
-		if err := fs.Unmount(path); err != nil {
-			return err
-		}
-	}
-	info, err := os.Lstat(path)
-	if errors.Is(err, unix.ENOTDIR) {
-		return nil
-	}
-	if err != nil {
-		return sys.IgnoreMissing(err)
-	}
-	if err = unix.ENOTEMPTY; info.IsDir() || info.Mode().IsRegular() && info.Size() == 0 {
-		err = sys.Step("remove mount point", func() error { return os.Remove(path) })
-	}
-	if errors.Is(err, unix.ENOTEMPTY) {
-		return errs.Precondition.Errorf("%s holds data that is not on the volume: move that away first", path)
-	}
-	return err
 }

@@ -2,7 +2,6 @@ package volume
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -10,37 +9,10 @@ import (
 	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/fs"
 	"github.com/headroom-csi/headroom/pkg/sys"
-	"github.com/headroom-csi/headroom/pkg/sys/loop"
 )
 
 // stagedNode is the file, inside its staging directory, that a block volume is bound to.
 const stagedNode = "headroom-device"
-
-// Access is how a caller means to use a volume.
-type Access struct {
-	Block bool
-	// Filesystem is nil if the caller takes whichever the volume has.
-	Filesystem fs.Type
-	Options    fs.Options
-	ReadOnly   bool
-	// Exclusive allows only one target at a time.
-	Exclusive bool
-}
-
-// CheckAccess fails if the volume cannot be used in that way.
-func (i Info) CheckAccess(access Access) error {
-	switch {
-	case i.Problem != nil:
-		return i.Problem
-	case access.Block && !i.IsBlock():
-		return errs.Precondition.Errorf("it was created as %s, not as a block volume: use it as a filesystem", i.Content)
-	case !access.Block && i.IsBlock():
-		return errs.Precondition.Errorf("it was created as a block volume and is never formatted or mounted: use it as a block device")
-	case access.Filesystem != nil && access.Filesystem.Name() != i.Content:
-		return errs.Precondition.Errorf("it holds %s and is never formatted again: ask for %[1]s, not %s", i.Content, access.Filesystem.Name())
-	}
-	return nil
-}
 
 func (v *volume) stagingPoint(dir string) string {
 	if v.IsBlock() {
@@ -52,14 +24,7 @@ func (v *volume) stagingPoint(dir string) string {
 // Stage mounts a volume at dir, and finishes any growth that is due. It never formats.
 func (m *Manager) Stage(ctx context.Context, id ID, dir string, access Access) error {
 	ctx = context.WithoutCancel(ctx)
-	return m.change(id, func(v *volume) error {
-		if err := v.CheckAccess(access); err != nil {
-			return err
-		}
-		use, err := m.useOf(id)
-		if err != nil {
-			return err
-		}
+	return m.changeFor(id, access, func(v *volume, use *use) error {
 		wanted := mountNote{Path: v.stagingPoint(dir), Options: access.Options}
 		mounted, err := use.checkFree(wanted)
 		if err != nil {
@@ -170,66 +135,4 @@ func (v *volume) place(path string, open func() (fs.Mount, error)) error {
 		return err
 	}
 	return mount.Place(path)
-}
-
-// Unstage unmounts a volume from dir. It leaves alone whatever else is mounted there.
-func (m *Manager) Unstage(ctx context.Context, id ID, dir string) error {
-	return m.exclusively(id.Key, func() error {
-		use, err := m.useOf(id)
-		if err != nil {
-			return err
-		}
-		node := filepath.Join(dir, stagedNode)
-		if use.staging != nil && use.staging.Path != dir && use.staging.Path != node {
-			return nil
-		}
-		if len(use.targets) > 0 {
-			return errs.InUse.Errorf("it is published at %s: unpublish it first", use.targets[0].Path)
-		}
-		if err := use.unstage(dir, node); err != nil {
-			return err
-		}
-		// A mount that lingers in some container is no reason to hold up the pod's end.
-		if err := m.detach(ctx, use); err != nil && !errors.Is(err, errs.InUse) {
-			return err
-		}
-		return errors.Join(m.book.forget(id), m.checkExists(use))
-	})
-}
-
-// detach gives up the devices of a volume that has just been unstaged.
-func (m *Manager) detach(ctx context.Context, use *use) error {
-	if use.unreachable != nil && use.staging != nil {
-		return loop.Abandon(use.staging.Device)
-	}
-	if !use.device.Exists() {
-		return nil
-	}
-	v, err := m.find(use.id)
-	if err == nil {
-		err = v.giveUpView(use)
-	}
-	if err != nil {
-		return err
-	}
-	return v.pool.Detach(ctx, v.Key)
-}
-
-func (u *use) unstage(dir, node string) error {
-	switch occupant, _, err := u.at(dir); {
-	case err != nil || occupant == somethingElse:
-		return err
-	case occupant == thisVolume:
-		fs.Thaw(dir)
-		return fs.Unmount(dir)
-	}
-	return u.vacate(node)
-}
-
-// checkExists fails if the volume's pool is sure that it does not exist, and it was not mounted.
-func (m *Manager) checkExists(use *use) error {
-	if _, err := m.find(use.id); errors.Is(err, errs.NotFound) && len(use.all()) == 0 {
-		return err
-	}
-	return nil
 }

@@ -246,7 +246,7 @@ func (c *Cluster) ask(ctx context.Context, path string, body []byte) (string, er
 	if err != nil {
 		return "", err
 	}
-	defer response.Body.Close()
+	defer func() { _ = response.Body.Close() }()
 	answer, err := io.ReadAll(response.Body)
 	if response.StatusCode != http.StatusOK {
 		return "", fmt.Errorf("%s: %s %s", path, response.Status, answer)

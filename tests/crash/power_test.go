@@ -131,7 +131,7 @@ func boot(t *testing.T, guest lab.Guest, target string, random *rand.Rand) strin
 		time.Sleep(time.Duration(random.Float64() * float64(took)))
 	}
 	cut()
-	<-ended
+	require.ErrorIs(t, <-ended, context.Canceled, "%s", &output)
 	entries := slices.DeleteFunc(readJournal(guest.Shared), func(e entry) bool { return e.Event == written })
 	return entries[len(entries)-1].Event
 }

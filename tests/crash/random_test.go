@@ -175,7 +175,7 @@ func (m *model) check(t *testing.T, calls []call, killed bool) {
 	renewed := now == absent || sent(absent, false) && sent(absent, true)
 	allowed := []codes.Code{codes.OK, codes.Aborted, codes.NotFound, codes.FailedPrecondition, codes.DeadlineExceeded}
 	for _, c := range calls {
-		if code := status.Code(c.err); !killed && !(c.cancelAfter > 0 && code == codes.Canceled) {
+		if code := status.Code(c.err); !killed && (c.cancelAfter == 0 || code != codes.Canceled) {
 			require.Contains(t, allowed, code, "%+v", c)
 		}
 		switch {

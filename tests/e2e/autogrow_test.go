@@ -118,7 +118,6 @@ func TestRefusedAutoGrowthIsTakenBack(t *testing.T) {
 	s.AwaitEvent(claim, "AutoGrowPoolFull:")
 	// Unless the node's periodic refresh happened to come first, the first request was refused.
 	require.Equal(t, countEvents(s, claim, "VolumeResizeFailed") > 0, countEvents(s, claim, "AutoGrowTakenBack") > 0)
-	t.Log(s.Events(claim))
 
 	s.Request("5Gi", claim)
 	s.Eventually("the user's request is refused", func() bool { return autogrow.Refused(s.Claim(claim)) })

@@ -47,7 +47,9 @@ func TestWithUdev(t *testing.T) {
 				require.Contains(t, rig.Run(t, "udevadm", "info", device), "USEC_INITIALIZED", "udev never saw the device")
 				v.Unmount()
 				require.NoError(t, v.Delete())
-				rig.Eventually(t, "the pool is empty", func() bool { return d.Capacity("default") > 900*mib && !strings.Contains(strings.Join(pool.Stored(t), ""), "hr-") })
+				rig.Eventually(t, "the pool is empty", func() bool {
+					return d.Capacity("default") > 900*mib && !strings.Contains(strings.Join(pool.Stored(t), ""), "hr-")
+				})
 				d.RequireNothingHeld()
 				require.NotContains(t, d.Log(), "level=WARN")
 				d.Kill()

@@ -81,7 +81,7 @@ func (d *draft) Abandon(ctx context.Context) error { return d.pool.removeDraft(c
 
 // removeDraft skips the wipe, because no tenant has written to a draft.
 func (p *Pool) removeDraft(ctx context.Context, name string) error {
-	if _, ok := p.named(name); !ok {
+	if !p.holds(name) {
 		return nil
 	}
 	return p.remove(ctx, name)

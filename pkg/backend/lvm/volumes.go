@@ -15,11 +15,10 @@ import (
 
 func volumeName(key backend.Key) string { return volumePrefix + string(key) }
 
-func (p *Pool) named(name string) (logicalVolume, bool) {
+func (p *Pool) holds(name string) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	volume, ok := p.inventory.volumes[name]
-	return volume, ok
+	return p.inventory.has(name)
 }
 
 func (p *Pool) find(key backend.Key) (logicalVolume, error) {
@@ -41,10 +40,7 @@ func describe(key backend.Key, volume logicalVolume) backend.Volume {
 }
 
 // Has implements backend.Backend.
-func (p *Pool) Has(key backend.Key) bool {
-	_, ok := p.named(volumeName(key))
-	return ok
-}
+func (p *Pool) Has(key backend.Key) bool { return p.holds(volumeName(key)) }
 
 // Lookup implements backend.Backend.
 func (p *Pool) Lookup(key backend.Key) (backend.Volume, error) {

@@ -33,7 +33,7 @@ func run(args []string) error {
 	case len(args) == 1 && args[0] == "down":
 		return down(ctx)
 	case len(args) < 2:
-		return errors.New("usage: up | down | helm ARGUMENT...")
+		return errors.New("usage: up | down | helm ARGUMENTS")
 	case args[0] == "helm":
 		tools, err := cluster.Tools(ctx)
 		return cmp.Or(err, syscall.Exec(tools+"/bin/helm", args, os.Environ()))

@@ -1,0 +1,30 @@
+package loopfile
+
+import (
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/headroom-csi/headroom/pkg/sys"
+	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/rig"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+// Turning discards back on makes this kernel act as one that ignores the setting.
+func TestProbeSeesAKernelThatMakesHoles(t *testing.T) {
+	lab.Run(t, "loop", 0, func(t *testing.T) {
+		root, err := os.OpenRoot(rig.Dir(t))
+		require.NoError(t, err)
+		defer root.Close()
+		require.NoError(t, root.Mkdir(volumesDir, 0o700))
+		p := &Pool{root: root}
+		require.NoError(t, p.withScratchDevice(checkStaysAllocated))
+		require.ErrorIs(t, p.withScratchDevice(func(file *os.File, device sys.Device) error {
+			require.NoError(t, device.EnsureAttribute("queue/discard_max_bytes", "1048576"))
+			return checkStaysAllocated(file, device)
+		}), errNotThick)
+	})
+}

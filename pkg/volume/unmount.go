@@ -1,0 +1,122 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/fs"
+	"github.com/headroom-csi/headroom/pkg/sys"
+	"github.com/headroom-csi/headroom/pkg/sys/loop"
+)
+
+// Unpublish unmounts a volume from target and removes target.
+func (m *Manager) Unpublish(id ID, target string) error {
+	return m.exclusively(id.Key, func() error {
+		use, err := m.useOf(id)
+		if err != nil {
+			return err
+		}
+		if use.staging != nil && use.staging.Path == target {
+			return errs.Invalid.Errorf("%s is its staging path: unstage it instead", target)
+		}
+		if err := use.vacate(target); err != nil {
+			return err
+		}
+		return m.checkExists(use)
+	})
+}
+
+// vacate unmounts the volume from path and removes path, but only if it is then empty.
+func (u *use) vacate(path string) error {
+	switch occupant, _, err := u.at(path); {
+	case err != nil:
+		return err
+	case occupant == somethingElse:
+		return errs.Precondition.Errorf("something else is mounted at %s: check the volume id and the path", path)
+	case occupant == thisVolume:
+		if err := fs.Unmount(path); err != nil {
+			return err
+		}
+	}
+	info, err := os.Lstat(path)
+	if errors.Is(err, unix.ENOTDIR) {
+		return nil
+	}
+	if err != nil {
+		return sys.IgnoreMissing(err)
+	}
+	if err = unix.ENOTEMPTY; info.IsDir() || info.Mode().IsRegular() && info.Size() == 0 {
+		err = sys.Step("remove mount point", func() error { return os.Remove(path) })
+	}
+	if errors.Is(err, unix.ENOTEMPTY) {
+		return errs.Precondition.Errorf("%s holds data that is not on the volume: move that away first", path)
+	}
+	return err
+}
+
+// Unstage unmounts a volume from dir. It leaves alone whatever else is mounted there.
+func (m *Manager) Unstage(ctx context.Context, id ID, dir string) error {
+	return m.exclusively(id.Key, func() error {
+		use, err := m.useOf(id)
+		if err != nil {
+			return err
+		}
+		node := filepath.Join(dir, stagedNode)
+		if use.staging != nil && use.staging.Path != dir && use.staging.Path != node {
+			return nil
+		}
+		if len(use.targets) > 0 {
+			return errs.InUse.Errorf("it is published at %s: unpublish it first", use.targets[0].Path)
+		}
+		if err := use.unstage(dir, node); err != nil {
+			return err
+		}
+		// A mount that lingers in some container is no reason to hold up the pod's end.
+		if err := m.detach(ctx, use); err != nil && !errors.Is(err, errs.InUse) {
+			return err
+		}
+		return errors.Join(m.book.forget(id), m.checkExists(use))
+	})
+}
+
+// detach gives up the devices of a volume that has just been unstaged.
+func (m *Manager) detach(ctx context.Context, use *use) error {
+	if use.unreachable != nil && use.staging != nil {
+		return loop.Abandon(use.staging.Device)
+	}
+	if !use.device.Exists() {
+		return nil
+	}
+	v, err := m.find(use.id)
+	if err == nil {
+		err = v.giveUpView(use)
+	}
+	if err != nil {
+		return err
+	}
+	return v.pool.Detach(ctx, v.Key)
+}
+
+func (u *use) unstage(dir, node string) error {
+	switch occupant, _, err := u.at(dir); {
+	case err != nil || occupant == somethingElse:
+		return err
+	case occupant == thisVolume:
+		fs.Thaw(dir)
+		return fs.Unmount(dir)
+	}
+	return u.vacate(node)
+}
+
+// checkExists fails if the volume's pool is sure that it does not exist, and it was not mounted.
+func (m *Manager) checkExists(use *use) error {
+	if _, err := m.find(use.id); errors.Is(err, errs.NotFound) && len(use.all()) == 0 {
+		return err
+	}
+	return nil
+}
