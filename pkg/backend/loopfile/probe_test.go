@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/headroom-csi/headroom/pkg/sys"
 	"github.com/headroom-csi/headroom/tests/lab"
@@ -13,7 +14,7 @@ import (
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-// Turning discards back on makes this kernel act as one that ignores the setting.
+// A thin pool's device takes discards, as a thick one's does on a kernel that ignores the setting.
 func TestProbeSeesAKernelThatMakesHoles(t *testing.T) {
 	lab.Run(t, "loop", 0, func(t *testing.T) {
 		root, err := os.OpenRoot(rig.Dir(t))
@@ -22,8 +23,9 @@ func TestProbeSeesAKernelThatMakesHoles(t *testing.T) {
 		require.NoError(t, root.Mkdir(volumesDir, 0o700))
 		p := &Pool{root: root}
 		require.NoError(t, p.withScratchDevice(checkStaysAllocated))
+		p.config.Thin = true
 		require.ErrorIs(t, p.withScratchDevice(func(file *os.File, device sys.Device) error {
-			require.NoError(t, device.EnsureAttribute("queue/discard_max_bytes", "1048576"))
+			require.NoError(t, unix.Fallocate(int(file.Fd()), 0, 0, probeSize))
 			return checkStaysAllocated(file, device)
 		}), errNotThick)
 	})
