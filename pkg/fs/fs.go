@@ -129,8 +129,12 @@ func Grow(t Type, root *os.File, device sys.Device) error {
 	if err != nil {
 		return err
 	}
+	return growTo(t, root, device, deviceBytes)
+}
+
+func growTo(t Type, root *os.File, device sys.Device, deviceBytes int64) error {
 	geometry, err := t.live(root, device)
-	if err != nil || geometry.Fills(deviceBytes) {
+	if err != nil {
 		return err
 	}
 	// An administrator may have extended the device past what is safe.
