@@ -237,6 +237,8 @@ spec:
             capabilities: {drop: [ALL]}
           args:
             - --csi-address=/csi/csi.sock
+            # It exits if the driver takes longer to answer, and a booting node is slow.
+            - --timeout=30s
             - "--kubelet-registration-path=/var/lib/kubelet/plugins/headroom-csi.io/csi.sock"
           volumeMounts:
             - {name: socket, mountPath: /csi}

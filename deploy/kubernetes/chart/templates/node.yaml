@@ -88,6 +88,8 @@ spec:
         - {{ include "headroom.sidecar" (list $ "registrar") | indent 10 | trim }}
           args:
             - --csi-address=/csi/csi.sock
+            # It exits if the driver takes longer to answer, and a booting node is slow.
+            - --timeout=30s
             - {{ print "--kubelet-registration-path=" $plugin "/csi.sock" | quote }}
           volumeMounts:
             - {name: socket, mountPath: /csi}
