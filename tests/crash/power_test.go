@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"flag"
 	"fmt"
+	"io"
 	"maps"
 	"math/rand/v2"
 	"os"
@@ -71,7 +72,7 @@ func TestPowerCuts(t *testing.T) {
 	for _, kind := range kinds {
 		t.Run(kind.Name, func(t *testing.T) {
 			t.Parallel()
-			dir, random := filepath.Join(lab.Shared(), "power-"+kind.Name), newRandom(t)
+			dir := filepath.Join(lab.Shared(), "power-"+kind.Name)
 			guest := lab.Guest{Shared: dir, CPUs: 1, MemoryMiB: 1024, HonestDisks: true, Scratch: dir + "/vda", Disks: []string{dir + "/vdb"}}
 			guest.Job = lab.Job{
 				Args: []string{must(os.Executable())(t)}, Dir: "/",
@@ -81,11 +82,11 @@ func TestPowerCuts(t *testing.T) {
 			defer func() { require.NoError(t, os.RemoveAll(dir)) }()
 			require.NoError(t, lab.MakeScratchDisk(guest.Scratch))
 			require.NoError(t, lab.MakeDisk(guest.Disks[0], kind.DiskSize(powerPool)))
-			landed := map[string]int{}
+			c, landed := cutter{t, guest, newRandom(t), map[string]time.Duration{}}, map[string]int{}
 			for cut := range cuts {
-				landed[boot(t, guest, []string{creating, growing, deleting}[cut%3], random)]++
+				landed[c.boot([]string{creating, growing, deleting}[cut%3])]++
 			}
-			boot(t, guest, verified, random)
+			c.boot(verified)
 			t.Logf("%d cuts with no loss; the last event before each: %v", cuts, landed)
 		})
 	}
@@ -98,41 +99,55 @@ func must[T any](value T, err error) func(rig.T) T {
 	}
 }
 
+// cutter boots one guest again and again.
+type cutter struct {
+	*testing.T
+	guest  lab.Guest
+	random *rand.Rand
+	// took is how long each kind of call took when it was timed.
+	took map[string]time.Duration
+}
+
 // boot runs the guest, which checks all that was acknowledged and then works on. It kills
 // QEMU soon after the guest next logs the target, and returns the last call that was logged.
-func boot(t *testing.T, guest lab.Guest, target string, random *rand.Rand) string {
-	t.Helper()
+func (c cutter) boot(target string) string {
 	var output bytes.Buffer
-	guest.Output = &output
-	ctx, cut := context.WithCancel(t.Context())
+	c.guest.Output = &output
+	file := must(os.OpenFile(filepath.Join(c.guest.Shared, journalFile), os.O_RDONLY|os.O_CREATE, 0o600))(c)
+	defer file.Close()
+	must(file.Seek(0, io.SeekEnd))(c)
+	ctx, cut := context.WithCancel(c.Context())
 	defer cut()
-	known, ended := len(readJournal(guest.Shared)), make(chan error, 1)
-	go func() { ended <- guest.Run(ctx) }()
+	ended := make(chan error, 1)
+	go func() { ended <- c.guest.Run(ctx) }()
+	var unread []byte
 	await := func(event string) time.Time {
-		for start := time.Now(); ; time.Sleep(2 * time.Millisecond) {
-			if index := slices.IndexFunc(readJournal(guest.Shared)[known:], func(e entry) bool { return e.Event == event }); index >= 0 {
-				known += index + 1
+		for start := time.Now(); ; time.Sleep(5 * time.Millisecond) {
+			unread = append(unread, must(io.ReadAll(file))(c)...)
+			if _, rest, ok := bytes.Cut(unread, []byte(`"Event":"`+event+`"`)); ok {
+				unread = rest
 				return time.Now()
 			}
 			select {
 			case err := <-ended:
-				require.FailNow(t, "the guest found a fault", "%v\n%s", err, output.String())
+				require.FailNow(c, "the guest found a fault", "%v\n%s", err, output.String())
 			default:
-				require.Less(t, time.Since(start), 5*rig.Patience)
+				require.Less(c, time.Since(start), 5*rig.Patience)
 			}
 		}
 	}
 	await(verified)
 	if target != verified {
-		// The first call shows how long one takes, and the cut falls anywhere in the second, or just after.
-		began := await(target)
-		took := await(map[string]string{creating: creation, growing: growth, deleting: deletion}[target]).Sub(began)
+		if c.took[target] == 0 {
+			began := await(target)
+			c.took[target] = await(map[string]string{creating: creation, growing: growth, deleting: deletion}[target]).Sub(began)
+		}
 		await(target)
-		time.Sleep(time.Duration(random.Float64() * float64(took)))
+		time.Sleep(time.Duration(c.random.Float64() * float64(c.took[target])))
 	}
 	cut()
-	require.ErrorIs(t, <-ended, context.Canceled, "%s", &output)
-	entries := slices.DeleteFunc(readJournal(guest.Shared), func(e entry) bool { return e.Event == written })
+	require.ErrorIs(c, <-ended, context.Canceled, "%s", &output)
+	entries := slices.DeleteFunc(readJournal(c.guest.Shared), func(e entry) bool { return e.Event == written })
 	return entries[len(entries)-1].Event
 }
 
@@ -179,7 +194,7 @@ func liveUntilCut(s *lab.Script, kindName string) {
 		l.keepWriting(v)
 	}
 	l.log(verified, &rig.Volume{}, 0)
-	for turn := len(history); ; turn++ {
+	for turn := rand.IntN(6); ; turn++ {
 		passing := l.create(contents[turn%3])
 		if turn%2 == 0 {
 			l.grow(kept[turn/2%2])
