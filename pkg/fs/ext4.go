@@ -88,6 +88,9 @@ func (ext4) resize(root *os.File, now Geometry, blocks int64) error {
 	return err
 }
 
+// resume has nothing to do: the journal leaves ext4 clean at some size, and Grow goes on from there.
+func (ext4) resume(*os.File, sys.Device) error { return nil }
+
 func (ext4) repair(ctx context.Context, device sys.Device) error {
 	const corrected = 1 | 2
 	err := sys.Command{Name: "e2fsck", Args: []string{"-p", device.Path}}.Run(ctx)

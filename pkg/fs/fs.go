@@ -27,6 +27,8 @@ type Type interface {
 	live(root *os.File, device sys.Device) (Geometry, error)
 	// resize grows a mounted filesystem to the given number of blocks.
 	resize(root *os.File, now Geometry, blocks int64) error
+	// resume finishes, in a filesystem that has just been mounted, what a power cut left of a growth.
+	resume(root *os.File, device sys.Device) error
 	// repair makes the repairs that cannot lose data.
 	repair(ctx context.Context, device sys.Device) error
 }
@@ -120,6 +122,16 @@ func Prepare(ctx context.Context, t Type, device sys.Device) error {
 		return err
 	}
 	return t.repair(ctx, device)
+}
+
+// Resume is for the first, writable mount of a filesystem. It finishes what a power cut left of a growth.
+func Resume(t Type, mount Mount, device sys.Device) error {
+	root, err := mount.Root()
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return t.resume(root, device)
 }
 
 // Grow makes a mounted filesystem fill its device, and reads the geometry back.

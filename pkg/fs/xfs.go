@@ -113,5 +113,15 @@ func (xfs) resize(root *os.File, now Geometry, blocks int64) error {
 	return sys.Step("grow xfs", func() error { return sys.Ioctl(root, xfsGrowData, &request) })
 }
 
+// resume grows by nothing, which rewrites the secondary superblocks. A growth writes them last and
+// outside the log, and xfs_repair would refuse stale ones, or believe them over the primary.
+func (x xfs) resume(root *os.File, device sys.Device) error {
+	now, err := x.live(root, device)
+	if err != nil {
+		return err
+	}
+	return x.resize(root, now, now.Blocks)
+}
+
 // repair has nothing to do: xfs replays its log at mount, and xfs_repair can drop data.
 func (xfs) repair(context.Context, sys.Device) error { return nil }

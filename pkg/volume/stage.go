@@ -97,18 +97,23 @@ func (v *volume) catchUp(ctx context.Context, use *use) {
 	}
 }
 
-// mountFilesystem checks the filesystem first, unless it is in use or must not be written to.
+// mountFilesystem checks and tidies the filesystem too, unless it is in use or must not be written to.
 func (v *volume) mountFilesystem(ctx context.Context, device sys.Device, options fs.Options) (fs.Mount, error) {
-	if !options.ReadOnly() && !device.Claimed() {
-		if err := fs.Prepare(ctx, v.filesystem, device); err != nil {
-			return fs.Mount{}, err
-		}
+	if options.ReadOnly() || device.Claimed() {
+		return fs.Open(v.filesystem, device, options, nil)
+	}
+	if err := fs.Prepare(ctx, v.filesystem, device); err != nil {
+		return fs.Mount{}, err
 	}
 	mount, err := fs.Open(v.filesystem, device, options, nil)
-	if err == nil && !options.ReadOnly() {
-		v.manager.damage.Delete(v.Key)
+	if err != nil {
+		return fs.Mount{}, err
 	}
-	return mount, err
+	v.manager.damage.Delete(v.Key)
+	if err := fs.Resume(v.filesystem, mount, device); err != nil {
+		slog.WarnContext(ctx, "cannot finish an earlier growth", "volume", v.ID.String(), "reason", err)
+	}
+	return mount, nil
 }
 
 // place opens a mount and puts it at path, making the directory or file to hold it.

@@ -1,6 +1,7 @@
 package crash
 
 import (
+	"fmt"
 	"os"
 	"testing"
 
@@ -9,6 +10,21 @@ import (
 	"github.com/headroom-csi/headroom/tests/lab"
 	"github.com/headroom-csi/headroom/tests/rig"
 )
+
+// A cut between the commit of an xfs growth and its secondary superblocks leaves those at the old size.
+func TestStaleSecondarySuperblockIsRewritten(t *testing.T) {
+	lab.Run(t, "xfs", 0, func(t *testing.T) {
+		v := rig.Start(t, rig.ThickLoop.NewPool(t, gib)).Create(rig.XFS, 300*mib)
+		v.Grow(316 * mib)
+		for _, repeat := range []func(){func() { v.Grow(316 * mib) }, func() { v.Mount().Unmount() }} {
+			rig.Run(t, "xfs_db", "-x", "-c", "sb 1", "-c", fmt.Sprint("write dblocks ", 300*mib/4096), v.Path())
+			_, err := lab.Command(t.Context(), "xfs_repair", "-n", v.Path())
+			require.ErrorContains(t, err, "do not match")
+			repeat()
+			v.Fsck()
+		}
+	})
+}
 
 // A random power cut seldom falls in the moment after an answer. This test always does.
 func TestAnswersAreDurable(t *testing.T) {
