@@ -75,7 +75,8 @@ func (b builder) buildDriver(ctx context.Context) error {
 	for i, dir := range strings.Split(strings.TrimSpace(dirs), "\n") {
 		flags = append(flags, "--volume", dir+":/go/"+[]string{"root", "modules", "cache"}[i])
 	}
-	return cmp.Or(b.build(ctx, driverImage, b.source, flags...), b.save(ctx, driverImage))
+	// A name keeps the slow stage from being pruned.
+	return cmp.Or(b.build(ctx, "lab-tools", b.source, append(flags, "--target", "tools")...), b.build(ctx, driverImage, b.source, flags...), b.save(ctx, driverImage))
 }
 
 func (b builder) buildWorkload(ctx context.Context) error {
@@ -130,7 +131,7 @@ func buildImages(ctx context.Context, source, out string) (err error) {
 			return err
 		}
 	}
-	return nil
+	return b.buildah(ctx, "rmi", "--prune")
 }
 
 // importImages unpacks the archives into a containerd store. On the host that takes seconds, and in a guest minutes.
