@@ -1,13 +1,16 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
-	"k8s.io/client-go/kubernetes"
+	authenticationclient "k8s.io/client-go/kubernetes/typed/authentication/v1"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	storageclient "k8s.io/client-go/kubernetes/typed/storage/v1"
 
 	"github.com/headroom-csi/headroom/pkg/claims"
 	"github.com/headroom-csi/headroom/pkg/driver"
@@ -43,11 +46,13 @@ func runController(ctx context.Context, flags *controllerFlags) error {
 	if err != nil {
 		return err
 	}
-	client, err := kubernetes.NewForConfig(config)
-	if err != nil {
+	client, coreErr := coreclient.NewForConfig(config)
+	storage, storageErr := storageclient.NewForConfig(config)
+	authentication, authenticationErr := authenticationclient.NewForConfig(config)
+	if err := cmp.Or(coreErr, storageErr, authenticationErr); err != nil {
 		return err
 	}
-	key, err := router.EnsureKey(ctx, client.CoreV1(), flags.namespace)
+	key, err := router.EnsureKey(ctx, client, flags.namespace)
 	if err != nil {
 		return fmt.Errorf("get the controllers' key: %w", err)
 	}
@@ -55,10 +60,10 @@ func runController(ctx context.Context, flags *controllerFlags) error {
 	if err != nil {
 		return err
 	}
-	hub := router.NewHub(key, router.ReviewTokens(client.AuthenticationV1().TokenReviews(), flags.namespace, flags.nodeAccount))
+	hub := router.NewHub(key, router.ReviewTokens(authentication.TokenReviews(), flags.namespace, flags.nodeAccount))
 	server := driver.NewServer("the controller")
 	csi.RegisterControllerServer(server, &router.Controller{Hub: hub})
-	keeper, err := claims.New(client)
+	keeper, err := claims.New(client, storage.StorageClasses())
 	if err != nil {
 		return err
 	}

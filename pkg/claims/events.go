@@ -53,7 +53,7 @@ func (s *subject) say(ctx context.Context, e *event) error {
 		return nil
 	}
 	now := meta.Now()
-	_, err := s.keeper.client.CoreV1().Events(s.claim.Namespace).Create(ctx, &core.Event{
+	_, err := s.keeper.client.Events(s.claim.Namespace).Create(ctx, &core.Event{
 		ObjectMeta: meta.ObjectMeta{Name: strings.TrimRight(fmt.Sprintf("%.200s", s.claim.Name), ".-") + "." + id},
 		InvolvedObject: core.ObjectReference{
 			APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: s.claim.Namespace, Name: s.claim.Name, UID: s.claim.UID,

@@ -88,7 +88,7 @@ func (s *subject) hold(c ceiling) { s.ceiling, s.holdUntil = c, time.Now().Add(h
 
 // afterForbidden takes what a quota leaves. The rules are read only now, so an idle controller reads nothing.
 func (s *subject) afterForbidden(ctx context.Context, need *router.Need, tried int64, refusal error) error {
-	rules, err := autogrow.ReadRules(ctx, s.keeper.client.CoreV1(), s.claim.Namespace)
+	rules, err := autogrow.ReadRules(ctx, s.keeper.client, s.claim.Namespace)
 	if err != nil {
 		return err
 	}

@@ -16,8 +16,8 @@ import (
 	storage "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/client-go/informers"
-	"k8s.io/client-go/kubernetes"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	storageclient "k8s.io/client-go/kubernetes/typed/storage/v1"
 	corelisters "k8s.io/client-go/listers/core/v1"
 	storagelisters "k8s.io/client-go/listers/storage/v1"
 	"k8s.io/client-go/tools/cache"
@@ -32,13 +32,13 @@ const workers = 8
 
 // Keeper looks after the claims of the driver's volumes.
 type Keeper struct {
-	client  kubernetes.Interface
-	factory informers.SharedInformerFactory
-	claims  corelisters.PersistentVolumeClaimLister
-	volumes corelisters.PersistentVolumeLister
-	classes storagelisters.StorageClassLister
-	queue   workqueue.TypedRateLimitingInterface[cache.ObjectName]
-	orders  orderBook
+	client    coreclient.CoreV1Interface
+	informers []cache.SharedIndexInformer
+	claims    corelisters.PersistentVolumeClaimLister
+	volumes   corelisters.PersistentVolumeLister
+	classes   storagelisters.StorageClassLister
+	queue     workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	orders    orderBook
 	// ready is closed when the orders cover every claim.
 	ready chan struct{}
 
@@ -63,21 +63,25 @@ type kept struct {
 }
 
 // New returns a keeper that has not started.
-func New(client kubernetes.Interface) (*Keeper, error) {
-	factory := informers.NewSharedInformerFactoryWithOptions(client, 0, informers.WithTransform(trim))
-	claims, volumes, classes := factory.Core().V1().PersistentVolumeClaims(), factory.Core().V1().PersistentVolumes(), factory.Storage().V1().StorageClasses()
+func New(client coreclient.CoreV1Interface, classClient storageclient.StorageClassInterface) (*Keeper, error) {
+	claims := informerOf(&core.PersistentVolumeClaim{}, client.PersistentVolumeClaims(""))
+	volumes := informerOf(&core.PersistentVolume{}, client.PersistentVolumes())
+	classes := informerOf(&storage.StorageClass{}, classClient)
 	k := &Keeper{
-		client: client, factory: factory, claims: claims.Lister(), volumes: volumes.Lister(), classes: classes.Lister(),
-		queue: workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](20*time.Millisecond, 10*time.Second)),
-		ready: make(chan struct{}), kept: map[cache.ObjectName]*kept{},
+		client: client, informers: []cache.SharedIndexInformer{claims, volumes, classes},
+		claims:  corelisters.NewPersistentVolumeClaimLister(claims.GetIndexer()),
+		volumes: corelisters.NewPersistentVolumeLister(volumes.GetIndexer()),
+		classes: storagelisters.NewStorageClassLister(classes.GetIndexer()),
+		queue:   workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](20*time.Millisecond, 10*time.Second)),
+		ready:   make(chan struct{}), kept: map[cache.ObjectName]*kept{},
 	}
 	handler := cache.ResourceEventHandlerFuncs{AddFunc: k.notice, UpdateFunc: func(_, object any) { k.notice(object) }, DeleteFunc: k.notice}
-	for _, informer := range []cache.SharedIndexInformer{claims.Informer(), volumes.Informer(), classes.Informer()} {
+	for _, informer := range k.informers {
 		if _, err := informer.AddEventHandler(handler); err != nil {
 			return nil, err
 		}
 	}
-	return k, nil
+	return k, volumes.SetTransform(trim)
 }
 
 // trim keeps the caches small in a cluster with many volumes.
@@ -110,16 +114,19 @@ func (k *Keeper) notice(object any) {
 
 // Run works until ctx ends.
 func (k *Keeper) Run(ctx context.Context) {
-	k.factory.Start(ctx.Done())
-	defer k.factory.Shutdown()
-	k.factory.WaitForCacheSync(ctx.Done())
+	var working sync.WaitGroup
+	for _, informer := range k.informers {
+		working.Go(func() { informer.RunWithContext(ctx) })
+	}
+	for _, informer := range k.informers {
+		cache.WaitForCacheSync(ctx.Done(), informer.HasSynced)
+	}
 	// A node takes its first orders as complete, so they must be.
 	claims, _ := k.claims.List(labels.Everything())
 	for _, claim := range claims {
 		k.order(cache.MetaObjectToName(claim))
 	}
 	close(k.ready)
-	var working sync.WaitGroup
 	for range workers {
 		working.Go(func() { k.work(ctx) })
 	}

@@ -49,6 +49,6 @@ func (s *subject) nudge(ctx context.Context) error {
 // patch changes one annotation and the given part of the spec, unless the claim has changed since it was read.
 func (s *subject) patch(ctx context.Context, annotation, spec string) error {
 	patch := fmt.Appendf(nil, `{"metadata":{"resourceVersion":%q,"annotations":{%s}},"spec":{%s}}`, s.claim.ResourceVersion, annotation, spec)
-	_, err := s.keeper.client.CoreV1().PersistentVolumeClaims(s.claim.Namespace).Patch(ctx, s.claim.Name, types.MergePatchType, patch, meta.PatchOptions{})
+	_, err := s.keeper.client.PersistentVolumeClaims(s.claim.Namespace).Patch(ctx, s.claim.Name, types.MergePatchType, patch, meta.PatchOptions{})
 	return err
 }

@@ -17,6 +17,8 @@ const (
 	// Each volume is examined every examineEvery, or more seldom if that would exceed examinationsPerSecond.
 	examineEvery          = 5 * time.Second
 	examinationsPerSecond = 5
+	// Idle volumes share this many samples a second, which bounds what a crowded node spends on them.
+	idleSamplesPerSecond = 600
 	// reportBacklog is how far a controller may fall behind before its stream is ended, and starts afresh.
 	reportBacklog = 4096
 )
@@ -58,10 +60,14 @@ func (m *Monitor) Run(ctx context.Context) {
 	}
 }
 
+// pauses are the least times between two examinations of a volume, and between two samples of an idle one.
+type pauses struct{ examination, idle time.Duration }
+
 func (m *Monitor) round(now time.Time) {
 	var due []*watched
 	m.mu.Lock()
-	pause := max(examineEvery, time.Duration(len(m.watched))*time.Second/examinationsPerSecond)
+	crowd := time.Duration(len(m.watched)) * time.Second
+	pauses := pauses{examination: max(examineEvery, crowd/examinationsPerSecond), idle: crowd / idleSamplesPerSecond}
 	for _, w := range m.watched {
 		if w.changed.Load() || w.due.Load() <= sinceStart(now) {
 			due = append(due, w)
@@ -70,7 +76,7 @@ func (m *Monitor) round(now time.Time) {
 	m.mu.Unlock()
 	for _, w := range due {
 		if w.looking.TryLock() {
-			w.look(m, pause)
+			w.look(m, pauses)
 			w.looking.Unlock()
 		}
 	}

@@ -44,18 +44,18 @@ type watched struct {
 	needSince, told time.Time
 }
 
-func (w *watched) look(m *Monitor, examineEvery time.Duration) {
+func (w *watched) look(m *Monitor, pauses pauses) {
 	now, thresholds := time.Now(), w.order.Load().Grow
 	if changed := w.changed.Swap(false); changed || now.After(w.nextExamination) {
 		w.examine(m)
 		// After a change, a random share of the period spreads the volumes evenly over it.
-		if w.nextExamination = now.Add(examineEvery); changed {
-			w.nextExamination = now.Add(rand.N(examineEvery))
+		if w.nextExamination = now.Add(pauses.examination); changed {
+			w.nextExamination = now.Add(rand.N(pauses.examination))
 		}
 	}
 	next := w.nextExamination
 	if last := w.last.Load(); last.Mounted != nil && thresholds != (router.Thresholds{}) {
-		if soon := now.Add(w.sample(m, last, thresholds) - autogrow.SampleEvery/2); soon.Before(next) {
+		if soon := now.Add(w.sample(m, last, thresholds, pauses.idle) - autogrow.SampleEvery/2); soon.Before(next) {
 			next = soon
 		}
 	} else {
@@ -86,7 +86,7 @@ func (w *watched) examine(m *Monitor) *volume.Examination {
 }
 
 // sample costs one statfs unless the volume needs to grow. It returns the time until the next.
-func (w *watched) sample(m *Monitor, last *volume.Examination, thresholds router.Thresholds) time.Duration {
+func (w *watched) sample(m *Monitor, last *volume.Examination, thresholds router.Thresholds, idlePause time.Duration) time.Duration {
 	usage, err := fs.MeasurePath(last.Staging)
 	if err != nil {
 		return examineEvery
@@ -95,10 +95,13 @@ func (w *watched) sample(m *Monitor, last *volume.Examination, thresholds router
 	if !w.sampled.IsZero() {
 		w.pace = w.pace.After(w.usage, usage, now.Sub(w.sampled))
 	}
+	if usage != w.usage || w.pace.Bytes+w.pace.Inodes >= 1 {
+		idlePause = 0
+	}
 	w.usage, w.sampled = usage, now
 	if want, _ := autogrow.Decide(thresholds, last.Size, usage, w.pace); want == 0 {
 		w.ask(m, router.Need{})
-		return autogrow.NextSample(thresholds, usage, w.pace)
+		return max(autogrow.NextSample(thresholds, usage, w.pace), idlePause)
 	}
 	repeat := repeatSoon
 	if now.Sub(w.needSince) > hopeFor {
