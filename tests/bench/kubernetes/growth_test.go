@@ -45,7 +45,7 @@ func BenchmarkRaisedClaim(b *testing.B) {
 	seen, status := make([]bench.Samples, len(names)), make([]bench.Samples, len(names))
 	for round := range rounds {
 		for i, class := range names {
-			size := fmt.Sprint(1124+200*round, "Mi")
+			size := fmt.Sprint(1224+200*round, "Mi")
 			before, shown, start := pods[i].State(class).Size, whenStatusHas(s, class, size), time.Now()
 			seen[i].Time(func() {
 				s.Request(size, class)
