@@ -17,7 +17,7 @@ FROM ${TOOLS_IMAGE} AS tools
 RUN apt-get update -qq && \
     DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends e2fsprogs xfsprogs lvm2 thin-provisioning-tools >/dev/null
 COPY deploy/image/ /image/
-RUN /image/collect /root-fs mkfs.ext4 e2fsck mkfs.xfs xfs_repair lvm thin_check && \
+RUN /image/collect /root-fs mkfs.ext4 e2fsck mkfs.xfs xfs_repair lvm thin_check thin_dump && \
     install -D -m 644 /image/lvm.conf /root-fs/etc/lvm/lvm.conf
 
 FROM scratch

@@ -42,6 +42,6 @@ func rootCommand() *cobra.Command {
 		},
 	}
 	root.PersistentFlags().StringVar(&level, "log-level", "info", "debug, info, warn or error")
-	root.AddCommand(standaloneCommand(), controllerCommand(), nodeCommand())
+	root.AddCommand(standaloneCommand(), controllerCommand(), nodeCommand(), watchdogCommand())
 	return root
 }

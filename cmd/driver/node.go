@@ -69,6 +69,8 @@ func runNode(ctx context.Context, flags *nodeFlags) error {
 		Pin:        router.PinFromConfigMap(client.ConfigMaps(flags.cluster.namespace)),
 		Controller: storage.controller, Service: watcher,
 	}
+	storage.controller.Elsewhere = uplink.Elsewhere
+	defer storage.node.Volumes.StopCopies()
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return serveCSI(ctx, server, storage.socket) })

@@ -18,20 +18,33 @@ import (
 	"github.com/headroom-csi/headroom/pkg/volume"
 )
 
-// storageFlags are the flags of every command that holds volumes.
-type storageFlags struct {
-	endpoint, node, stateDir, expansion string
-	pools                               []string
+// poolFlags say where a node's volumes are.
+type poolFlags struct {
+	stateDir string
+	pools    []string
 }
 
-func (f *storageFlags) register(cmd *cobra.Command) {
+func (f *poolFlags) register(cmd *cobra.Command) {
 	flags := cmd.Flags()
-	flags.StringVar(&f.endpoint, "endpoint", "", "the CSI socket, as unix:///PATH/csi.sock")
-	flags.StringVar(&f.node, "node-id", "", "this node's name")
 	flags.StringArrayVar(&f.pools, "pool", nil, "a pool; repeat for more:\n"+
 		"name=default,type=loop,dir=DIR[,size=16Gi][,reserve=25%][,thin=true][,overcommit=2][,growth-reserve=10%]\n"+
 		"name=fast,type=lvm,vg=GROUP[,thinpool=LV][,overcommit=2][,growth-reserve=10%]")
 	flags.StringVar(&f.stateDir, "state-dir", "/var/lib/headroom-csi", "a directory on the root disk for notes about pools and mounts")
+}
+
+// storageFlags are the flags of every command that holds volumes.
+type storageFlags struct {
+	poolFlags
+	endpoint, node, expansion string
+	freezeLimit               time.Duration
+}
+
+func (f *storageFlags) register(cmd *cobra.Command) {
+	f.poolFlags.register(cmd)
+	flags := cmd.Flags()
+	flags.StringVar(&f.endpoint, "endpoint", "", "the CSI socket, as unix:///PATH/csi.sock")
+	flags.StringVar(&f.node, "node-id", "", "this node's name")
+	flags.DurationVar(&f.freezeLimit, "freeze-limit", 10*time.Second, "the longest that a snapshot may hold a volume's writes, in a loop pool without reflinks")
 	flags.StringVar(&f.expansion, "expansion", "one-step", "one-step, or two-phase to leave the filesystem to NodeExpandVolume")
 }
 
@@ -50,7 +63,10 @@ func (f *storageFlags) open(ctx context.Context, reserve size.Amount, patience t
 	if err != nil {
 		return storage{}, fmt.Errorf("--endpoint: %w", err)
 	}
-	config := volume.Config{Node: strings.TrimSpace(f.node), StateDir: f.stateDir, Patience: patience}
+	config := volume.Config{Node: strings.TrimSpace(f.node), StateDir: f.stateDir, Patience: patience, FreezeLimit: f.freezeLimit}
+	if f.freezeLimit <= 0 {
+		return storage{}, fmt.Errorf("--freeze-limit %s: give a time above zero, such as 10s", f.freezeLimit)
+	}
 	if config.Node == "" || len(config.Node) > 256 {
 		return storage{}, errors.New("--node-id is required: give this node's name, in at most 256 bytes")
 	}

@@ -6,12 +6,18 @@ import (
 	"errors"
 	"regexp"
 
+	"github.com/headroom-csi/headroom/pkg/blocks"
 	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/sys"
 )
 
-// FormatVersion is the on-disk format that this release writes. See docs/format.md.
-const FormatVersion = 1
+// The on-disk formats. Each thing is written in the oldest that can hold it. See docs/format.md.
+const (
+	VolumeFormat   = 1
+	SnapshotFormat = 2
+	NewestFormat   = SnapshotFormat
+)
 
 // Key names a volume within its pool: 32 hexadecimal digits.
 type Key string
@@ -24,6 +30,16 @@ func (k Key) Valid() bool { return keyPattern.MatchString(string(k)) }
 // Block is the Content of a volume that is handed over raw.
 const Block = "block"
 
+// Role tells a pool's other entries from its volumes, which have none.
+type Role string
+
+// The roles.
+const (
+	Snapshot Role = "snapshot"
+	// Pending holds a snapshot's point in time until that has been copied out.
+	Pending Role = "pending"
+)
+
 // Record is what is stored with a volume when it is made.
 type Record struct {
 	Format int `json:"format"`
@@ -31,15 +47,22 @@ type Record struct {
 	Content string `json:"content"`
 	// Name is the name that the volume was created under.
 	Name string `json:"name"`
-	// Claim is "namespace/name" of the claim that it was made for, if known.
+	// Claim is "namespace/name" of the claim or VolumeSnapshot that it was made for, if known.
 	Claim string `json:"claim,omitempty"`
+	Role  Role   `json:"role,omitempty"`
+	// Source is the id of the volume or snapshot that it was copied from.
+	Source string `json:"source,omitempty"`
+	// Granule is the coarsest unit that a copy's size was ever rounded up to.
+	Granule int64 `json:"granule,omitempty"`
+	// Taken is a snapshot's point in time, in nanoseconds since 1970.
+	Taken int64 `json:"taken,omitempty"`
 }
 
 // Check refuses a record that this release cannot act on.
 func (r Record) Check() error {
 	switch {
-	case r.Format > FormatVersion:
-		return errs.Precondition.Errorf("it has format version %d and this release reads up to %d: upgrade the driver", r.Format, FormatVersion)
+	case r.Format > NewestFormat:
+		return errs.Precondition.Errorf("it has format version %d and this release reads up to %d: upgrade the driver", r.Format, NewestFormat)
 	case r.Format < 1 || r.Content == "":
 		return errs.Damaged.Errorf("its record is incomplete: restore it as docs/format.md describes")
 	}
@@ -49,11 +72,15 @@ func (r Record) Check() error {
 // ErrBytesMissing is in the Problem of a volume whose record is there and whose content is not.
 var ErrBytesMissing = errors.New("its image is missing")
 
-// Volume is a finished volume.
+// Volume is a finished volume or snapshot.
 type Volume struct {
 	Record
 	Key  Key
 	Size int64
+	// SectorSize is 0 where the pool or its disk decides.
+	SectorSize int64
+	// Leans says that it was captured by Leaning, and still has its source.
+	Leans bool
 	// Problem says why the volume cannot be used, if so.
 	Problem error
 }
@@ -72,9 +99,25 @@ type Space struct {
 	Danger string
 }
 
+// Capturing is how a pool fixes a point in time of a volume that is being written to.
+type Capturing int
+
+// The ways.
+const (
+	// Copying is no way at all: the caller must hold the writer and copy.
+	Copying Capturing = iota
+	// Sharing makes an independent volume at once.
+	Sharing
+	// Leaning makes a temporary one, of the source's size. Until it is deleted, the source can neither grow nor go.
+	Leaning
+)
+
+// LeaningSize returns the space that lets a source of that size overwrite every block under a Leaning capture.
+func LeaningSize(bytes, granule int64) int64 { return size.RoundUp(bytes+bytes/1024+size.MiB, granule) }
+
 // Draft is a volume that is not yet visible. Drafts that a crash leaves are removed on open.
 type Draft interface {
-	// Path is the file or device to format.
+	// Path is the file or device to fill.
 	Path() string
 	// Zeroed reports whether every byte of the draft reads as zero.
 	Zeroed() bool
@@ -85,7 +128,7 @@ type Draft interface {
 }
 
 // Backend is one open pool. Calls for different keys may run at once; for one
-// key, only Lookup and Attached may run beside another. Every call can be repeated.
+// key, only Lookup, Attached, Read and Capture may run beside another. Every call can be repeated.
 type Backend interface {
 	// ID is the pool's UUID: 32 letters and digits.
 	ID() string
@@ -103,6 +146,11 @@ type Backend interface {
 	Lookup(key Key) (Volume, error)
 
 	Allocate(ctx context.Context, volume Volume) (Draft, error)
+	Capturing() Capturing
+	// Capture is Allocate for a draft that starts with the bytes that another volume has at this moment.
+	Capture(ctx context.Context, from Key, to Volume) (Draft, error)
+	// Read opens a volume or a draft, with the holes marked that the pool knows of.
+	Read(ctx context.Context, key Key, use func(blocks.Image) error) error
 	// Grow brings the volume, and its device if attached, to at least size. It never shrinks.
 	Grow(ctx context.Context, key Key, size int64) error
 	// Delete fails with errs.InUse, touching nothing, if the volume is mounted or open.

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/protobuf/types/known/wrapperspb"
@@ -24,6 +23,8 @@ type Controller struct {
 	Reach volume.Reach
 	// Clustered says that other nodes may have the pools that this one lacks.
 	Clustered bool
+	// Elsewhere, if set, returns the way to a source on another node that comes with a call, or nil.
+	Elsewhere func(call context.Context) volume.Opener
 }
 
 // ControllerCapabilities lists what every Controller service does, and the given extras.
@@ -31,6 +32,10 @@ func ControllerCapabilities(extras ...csi.ControllerServiceCapability_RPC_Type) 
 	response := &csi.ControllerGetCapabilitiesResponse{}
 	for _, kind := range append(extras,
 		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME,
+		csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT,
+		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS,
+		csi.ControllerServiceCapability_RPC_GET_SNAPSHOT,
+		csi.ControllerServiceCapability_RPC_CLONE_VOLUME,
 		csi.ControllerServiceCapability_RPC_GET_VOLUME,
 		csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH,
 		csi.ControllerServiceCapability_RPC_GET_CAPACITY,
@@ -50,7 +55,13 @@ func (*Controller) ControllerGetCapabilities(context.Context, *csi.ControllerGet
 }
 
 func (c *Controller) describe(info volume.Info) *csi.Volume {
-	return &csi.Volume{VolumeId: info.ID.String(), CapacityBytes: info.Size, AccessibleTopology: []*csi.Topology{TopologyOf(c.Volumes.Node())}}
+	described := &csi.Volume{VolumeId: info.ID.String(), CapacityBytes: info.Size, AccessibleTopology: []*csi.Topology{TopologyOf(c.Volumes.Node())}}
+	if source, err := volume.ParseAnyID(info.Source); source.Snapshot {
+		described.ContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: info.Source}}}
+	} else if err == nil {
+		described.ContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Volume{Volume: &csi.VolumeContentSource_VolumeSource{VolumeId: info.Source}}}
+	}
+	return described
 }
 
 // CreateVolume implements csi.ControllerServer.
@@ -62,6 +73,9 @@ func (c *Controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequ
 	requisite := req.GetAccessibilityRequirements().GetRequisite()
 	if len(requisite) > 0 && !slices.ContainsFunc(requisite, func(t *csi.Topology) bool { return includes(t, c.Volumes.Node()) }) {
 		return nil, errs.NoSpace.Errorf("the requisite topology leaves this node out: ask a node that it includes")
+	}
+	if c.Elsewhere != nil {
+		request.Elsewhere = c.Elsewhere(ctx)
 	}
 	info, err := c.Volumes.Create(ctx, request)
 	if c.Clustered && errors.Is(err, errs.NoPool) {
@@ -178,26 +192,8 @@ func (c *Controller) ListVolumes(_ context.Context, req *csi.ListVolumesRequest)
 	for i, info := range all {
 		entries[i] = &csi.ListVolumesResponse_Entry{Volume: c.describe(info)}
 	}
-	return page(req, entries)
-}
-
-// page cuts the requested page from entries that are sorted by id. A token is the
-// id to start at, so it stays good while volumes come and go.
-func page(req *csi.ListVolumesRequest, entries []*csi.ListVolumesResponse_Entry) (*csi.ListVolumesResponse, error) {
-	token, most := req.GetStartingToken(), int(req.GetMaxEntries())
-	if most < 0 {
-		return nil, errs.Invalid.Errorf("max_entries cannot be negative")
-	}
-	if _, err := volume.ParseID(token); err != nil && token != "" {
-		return nil, errs.Busy.Errorf("starting_token is not one of ours: list from the start")
-	}
-	start, _ := slices.BinarySearchFunc(entries, token, func(entry *csi.ListVolumesResponse_Entry, token string) int {
-		return strings.Compare(entry.GetVolume().GetVolumeId(), token)
-	})
-	if entries = entries[start:]; most == 0 || len(entries) <= most {
-		return &csi.ListVolumesResponse{Entries: entries}, nil
-	}
-	return &csi.ListVolumesResponse{Entries: entries[:most], NextToken: entries[most].GetVolume().GetVolumeId()}, nil
+	entries, next, err := page(req, entries, volume.ParseID, func(entry *csi.ListVolumesResponse_Entry) string { return entry.GetVolume().GetVolumeId() })
+	return &csi.ListVolumesResponse{Entries: entries, NextToken: next}, err
 }
 
 // GetCapacity implements csi.ControllerServer. A pool that is absent or unavailable has none.

@@ -2,6 +2,7 @@ package driver
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -112,7 +113,7 @@ func parseClass(parameters map[string]string, capabilities []*csi.VolumeCapabili
 	}
 	switch blocks {
 	case 0:
-		request.Filesystem = cmp.Or(request.Filesystem, fs.Ext4)
+		request.AnyFilesystem, request.Filesystem = request.Filesystem == nil, cmp.Or(request.Filesystem, fs.Ext4)
 	case len(capabilities):
 		request.Filesystem = nil
 	default:
@@ -121,12 +122,26 @@ func parseClass(parameters map[string]string, capabilities []*csi.VolumeCapabili
 	return request, nil
 }
 
-func parseParameters(parameters map[string]string) (request volume.Request, err error) {
+// ownerIn returns "namespace/name" from two of the parameters, or "". It first refuses parameters that are too long.
+func ownerIn(parameters map[string]string, namespaceKey, nameKey string) (string, error) {
 	bytes := 0
 	for key, value := range parameters {
 		if bytes += len(key) + len(value); bytes > maxParameterBytes {
-			return request, errs.Invalid.Errorf("the parameters are above CSI's limit of %d bytes: remove some", maxParameterBytes)
+			return "", errs.Invalid.Errorf("the parameters are above CSI's limit of %d bytes: remove some", maxParameterBytes)
 		}
+	}
+	switch owner := parameters[namespaceKey] + "/" + parameters[nameKey]; {
+	case len(owner) > maxClaimBytes:
+		return "", errs.Invalid.Errorf("%s is longer than Kubernetes allows", nameKey)
+	case parameters[nameKey] != "":
+		return owner, nil
+	}
+	return "", nil
+}
+
+func parseParameters(parameters map[string]string) (request volume.Request, err error) {
+	if request.Claim, err = ownerIn(parameters, claimNamespace, claimName); err != nil {
+		return request, err
 	}
 	for _, typed := range slices.Sorted(maps.Keys(parameters)) {
 		switch key, value := strings.ToLower(strings.TrimSpace(typed)), strings.TrimSpace(parameters[typed]); {
@@ -143,26 +158,37 @@ func parseParameters(parameters map[string]string) (request volume.Request, err 
 		}
 	}
 	request.Pool = cmp.Or(request.Pool, pool.DefaultName)
-	if name := parameters[claimName]; name != "" {
-		if request.Claim = parameters[claimNamespace] + "/" + name; len(request.Claim) > maxClaimBytes {
-			return request, errs.Invalid.Errorf("the claim's name is longer than Kubernetes allows")
-		}
-	}
 	return request, nil
+}
+
+func checkName(name string) error {
+	if len(name) > maxNameBytes {
+		return errs.Invalid.Errorf("the name is above CSI's limit of %d bytes: shorten it", maxNameBytes)
+	}
+	return need("name", name != "")
+}
+
+func parseSource(source *csi.VolumeContentSource) (*volume.ID, error) {
+	if source == nil {
+		return nil, nil
+	}
+	id, err := ParseID(source.GetVolume().GetVolumeId())
+	if source.GetVolume() == nil {
+		id, err = ParseSnapshotID(source.GetSnapshot().GetSnapshotId())
+	}
+	if err != nil {
+		return nil, fmt.Errorf("volume_content_source: %w", err)
+	}
+	return &id, nil
 }
 
 // ParseCreate validates a request to create a volume, as far as that needs no node.
 func ParseCreate(req *csi.CreateVolumeRequest) (volume.Request, error) {
 	request, err := parseClass(req.GetParameters(), req.GetVolumeCapabilities())
-	request.Name, request.Size = req.GetName(), rangeOf(req.GetCapacityRange())
-	switch {
-	case len(request.Name) > maxNameBytes:
-		err = errs.Invalid.Errorf("the name is above CSI's limit of %d bytes: shorten it", maxNameBytes)
-	case req.GetVolumeContentSource() != nil:
-		err = errs.Invalid.Errorf("snapshots and clones are not supported: remove the data source")
-	case len(req.GetMutableParameters()) > 0:
+	source, sourceErr := parseSource(req.GetVolumeContentSource())
+	request.Name, request.Size, request.Source = req.GetName(), rangeOf(req.GetCapacityRange()), source
+	if len(req.GetMutableParameters()) > 0 {
 		err = errs.Invalid.Errorf("there are no mutable parameters: remove the VolumeAttributesClass")
 	}
-	return request, cmp.Or(
-		need("name", request.Name != ""), need("volume_capabilities", len(req.GetVolumeCapabilities()) > 0), err, request.Size.Validate())
+	return request, cmp.Or(checkName(request.Name), need("volume_capabilities", len(req.GetVolumeCapabilities()) > 0), err, request.Size.Validate(), sourceErr)
 }

@@ -27,7 +27,7 @@ func createRequest(filesystem string, parameters map[string]string) *csi.CreateV
 func TestParseCreate(t *testing.T) {
 	got, err := ParseCreate(createRequest("", nil))
 	require.NoError(t, err)
-	require.Equal(t, volume.Request{Name: "a", Pool: "default", Filesystem: fs.Ext4}, got)
+	require.Equal(t, volume.Request{Name: "a", Pool: "default", Filesystem: fs.Ext4, AnyFilesystem: true}, got)
 
 	got, err = ParseCreate(createRequest(" XFS ", map[string]string{"Pool": " Fast ", claimName: "data", claimNamespace: "shop"}))
 	require.NoError(t, err)

@@ -16,6 +16,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/metrics"
+	"github.com/headroom-csi/headroom/pkg/volume"
 )
 
 var kindCodes = map[errs.Kind]codes.Code{
@@ -64,6 +65,9 @@ func Interceptor(where string) grpc.UnaryServerInterceptor {
 		if named, ok := request.(interface{ GetVolumeId() string }); ok {
 			subject = fmt.Sprintf("%.128s", named.GetVolumeId())
 			fields = append(fields, slog.String("volume", subject))
+		} else if named, ok := request.(interface{ GetSnapshotId() string }); ok {
+			subject = fmt.Sprintf("%.128s", named.GetSnapshotId())
+			fields = append(fields, slog.String("snapshot", subject))
 		} else if named, ok := request.(interface{ GetName() string }); ok {
 			subject = fmt.Sprintf("%.128s", named.GetName())
 			fields = append(fields, slog.String("name", subject))
@@ -83,7 +87,7 @@ func Interceptor(where string) grpc.UnaryServerInterceptor {
 		failure, isStatus := status.FromError(err)
 		if !isStatus {
 			if subject != "" {
-				err = fmt.Errorf("volume %q on %s: %w", subject, where, err)
+				err = fmt.Errorf("%s %q on %s: %w", volume.ID{Snapshot: strings.Contains(method, "Snapshot")}.Kind(), subject, where, err)
 			}
 			failure = status.New(codeOf(call.FullMethod, err), strings.ToValidUTF8(OneLine(err), "?"))
 		}

@@ -2,6 +2,7 @@
 package fs
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -154,8 +155,8 @@ func growTo(t Type, root *os.File, device sys.Device, deviceBytes int64) error {
 	if geometry.Fills(want) {
 		return nil
 	}
-	if err := refuseReadOnly(root); err != nil {
-		return err
+	if usage, err := Measure(root); err != nil || usage.ReadOnly {
+		return cmp.Or(err, errs.Precondition.Errorf("the filesystem is mounted read-only: it grows when it is next staged"))
 	}
 	if err := t.resize(root, geometry, want/geometry.BlockSize); err != nil {
 		return err

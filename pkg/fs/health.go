@@ -9,8 +9,7 @@ import (
 // State is what the kernel says of a mounted filesystem.
 type State struct {
 	Geometry
-	Usage    Usage
-	ReadOnly bool
+	Usage Usage
 }
 
 // Examine returns the state of a mounted filesystem. root is its open root directory.
@@ -19,7 +18,6 @@ func Examine(t Type, root *os.File, device sys.Device) (state State, err error) 
 	if state.Usage, err = Measure(root); err != nil {
 		return state, err
 	}
-	state.ReadOnly = refuseReadOnly(root) != nil
 	state.Geometry, err = t.live(root, device)
 	return state, err
 }

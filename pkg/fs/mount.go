@@ -32,6 +32,12 @@ func Open(t Type, device sys.Device, options, extra Options) (Mount, error) {
 	if options.ReadOnly() {
 		shared = append(shared, "ro")
 	}
+	// A restored or cloned volume has its source's UUID, which xfs would refuse to mount twice.
+	if t == XFS {
+		if err := unix.FsconfigSetFlag(context, "nouuid"); err != nil {
+			return Mount{}, err
+		}
+	}
 	var names []string
 	for _, option := range shared {
 		name, value, hasValue := strings.Cut(option, "=")
@@ -99,24 +105,4 @@ func Unmount(path string) error {
 		return errs.InUse.Errorf("a process still uses %s: end it first", path)
 	}
 	return err
-}
-
-// Thaw ends a freeze of the filesystem at path, if there is one. Unmounted while frozen, it would hold its device for good.
-func Thaw(path string) {
-	const thaw = 0xc0045878 // FITHAW
-	if root, err := os.Open(path); err == nil {
-		_ = sys.Ioctl(root, thaw, new(int32))
-		_ = root.Close()
-	}
-}
-
-func refuseReadOnly(root *os.File) error {
-	var stat unix.Statfs_t
-	if err := unix.Fstatfs(int(root.Fd()), &stat); err != nil {
-		return err
-	}
-	if stat.Flags&unix.ST_RDONLY != 0 {
-		return errs.Precondition.Errorf("the filesystem is mounted read-only: it grows when it is next staged")
-	}
-	return nil
 }

@@ -80,7 +80,10 @@ func OpenRoot(path string, device sys.Device) (*os.File, error) {
 type Count struct{ Total, Used, Available int64 }
 
 // Usage is how full a filesystem is.
-type Usage struct{ Bytes, Inodes Count }
+type Usage struct {
+	Bytes, Inodes Count
+	ReadOnly      bool
+}
 
 // Measure returns the usage of the filesystem that holds an open file.
 func Measure(root *os.File) (Usage, error) {
@@ -100,7 +103,8 @@ func MeasurePath(path string) (Usage, error) {
 
 func usageOf(stat *unix.Statfs_t) Usage {
 	return Usage{
-		Bytes:  Count{int64(stat.Blocks) * stat.Frsize, int64(stat.Blocks-stat.Bfree) * stat.Frsize, int64(stat.Bavail) * stat.Frsize},
-		Inodes: Count{int64(stat.Files), int64(stat.Files - stat.Ffree), int64(stat.Ffree)},
+		Bytes:    Count{int64(stat.Blocks) * stat.Frsize, int64(stat.Blocks-stat.Bfree) * stat.Frsize, int64(stat.Bavail) * stat.Frsize},
+		Inodes:   Count{int64(stat.Files), int64(stat.Files - stat.Ffree), int64(stat.Ffree)},
+		ReadOnly: stat.Flags&unix.ST_RDONLY != 0,
 	}
 }

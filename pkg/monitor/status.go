@@ -1,6 +1,9 @@
 package monitor
 
 import (
+	"cmp"
+	"time"
+
 	"github.com/headroom-csi/headroom/pkg/driver"
 	"github.com/headroom-csi/headroom/pkg/pool"
 	"github.com/headroom-csi/headroom/pkg/router"
@@ -26,10 +29,18 @@ func (m *Monitor) poolStatuses() (statuses []router.PoolStatus) {
 
 // Status implements router.NodeService.
 func (m *Monitor) Status() router.NodeStatus {
-	status := router.NodeStatus{Pools: m.poolStatuses()}
+	status := router.NodeStatus{Pools: m.poolStatuses(), Copies: m.Copies()}
 	volumes, err := m.List()
-	if err != nil {
+	snapshots, snapshotErr := m.Snapshots()
+	if err := cmp.Or(err, snapshotErr); err != nil {
 		status.Error = driver.OneLine(err)
+	}
+	for _, s := range snapshots {
+		one := router.SnapshotStatus{ID: s.ID.String(), Pool: s.Pool, Name: s.Name, Claim: s.Claim, Source: s.Source, Size: s.Size, Taken: time.Unix(0, s.Taken), Ready: s.Ready}
+		if s.Problem != nil {
+			one.Problem = driver.OneLine(s.Problem)
+		}
+		status.Snapshots = append(status.Snapshots, one)
 	}
 	for _, info := range volumes {
 		examination := m.Examine(info.ID)

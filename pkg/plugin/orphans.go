@@ -64,10 +64,10 @@ func (v *view) orphans() Orphans {
 			found.PersistentVolumes = append(found.PersistentVolumes, v.stranded(pv, id, anywhere[onDisk(id.String())]))
 		}
 	}
-	// The provisioner names a volume after its claim's UID, and makes the PersistentVolume afterwards.
+	// The provisioner makes the PersistentVolume after the volume.
 	awaited := map[string]bool{}
 	for _, c := range v.claims {
-		awaited["pvc-"+string(c.UID)] = c.Status.Phase == core.ClaimPending
+		awaited[provisionedName(&c)] = c.Status.Phase == core.ClaimPending
 	}
 	for _, id := range slices.Sorted(maps.Keys(v.stored)) {
 		if one := v.stored[id]; !referred[onDisk(id)] && !awaited[one.Name] {

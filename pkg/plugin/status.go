@@ -13,13 +13,15 @@ import (
 	"github.com/headroom-csi/headroom/pkg/autogrow"
 	"github.com/headroom-csi/headroom/pkg/router"
 	"github.com/headroom-csi/headroom/pkg/size"
+	"github.com/headroom-csi/headroom/pkg/volume"
 )
 
 // Status is the result of `status`. Sizes are bytes.
 type Status struct {
-	Pools     []PoolStatus  `json:"pools"`
-	Claims    []ClaimStatus `json:"claims"`
-	Unchecked []string      `json:"unchecked,omitempty"`
+	Pools     []PoolStatus     `json:"pools"`
+	Claims    []ClaimStatus    `json:"claims"`
+	Snapshots []SnapshotStatus `json:"snapshots"`
+	Unchecked []string         `json:"unchecked,omitempty"`
 }
 
 // PoolStatus is one pool, or with no name a node that gave no answer.
@@ -42,6 +44,8 @@ type ClaimStatus struct {
 	Used      *int64 `json:"used,omitempty"`
 	Available *int64 `json:"available,omitempty"`
 	Limit     int64  `json:"limit,omitempty"`
+	// Copy is the restore or clone that is making its volume.
+	Copy *volume.Copy `json:"copy,omitempty"`
 	// Notes say what is under way or wrong. Trouble says that something is wrong.
 	Notes   []string `json:"notes,omitempty"`
 	Trouble bool     `json:"trouble,omitempty"`
@@ -49,16 +53,18 @@ type ClaimStatus struct {
 
 func (s *session) statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "status", Short: "Show the pools, and how full each claim is", Args: cobra.NoArgs,
+		Use: "status", Short: "Show the pools, how full each claim is, and the snapshots", Args: cobra.NoArgs,
 		RunE: s.running(func(ctx context.Context, _ []string) error {
 			v, err := s.load(ctx, s.namespace)
 			if err != nil {
 				return err
 			}
 			status := v.status()
+			status.Snapshots = v.snapshots(s.namespace)
 			return show(s, status, func() {
 				s.printPools(status.Pools)
 				s.printClaims(status.Claims)
+				s.printSnapshots(status.Snapshots)
 				s.noteUnchecked(v)
 			})
 		}),
@@ -93,7 +99,10 @@ func (v *view) claimStatus(c claim) ClaimStatus {
 	note := func(text string, trouble bool) {
 		status.Notes, status.Trouble = append(status.Notes, text), status.Trouble || trouble
 	}
-	if c.Status.Phase != core.ClaimBound {
+	if progress, copying := v.copies[provisionedName(pvc)]; copying {
+		status.Copy = &progress
+		note(describeCopy(progress), false)
+	} else if c.Status.Phase != core.ClaimBound {
 		note(strings.ToLower(string(c.Status.Phase)), c.Status.Phase == core.ClaimLost)
 	}
 	if growth, stuck := v.growth(c); growth != "" {

@@ -28,6 +28,8 @@ type view struct {
 	nodes map[string]*router.NodeStatus
 	// stored holds the volumes on the nodes' disks by id, and named holds them by the name of their PersistentVolume.
 	stored, named map[string]*stored
+	// copies holds the copies that are under way, by the name of what they make.
+	copies map[string]volume.Copy
 	// unchecked says what could not be read, and why.
 	unchecked []string
 }
@@ -102,9 +104,12 @@ func byName[T any, P interface {
 }
 
 func (v *view) index(statuses []router.NodeStatus) {
-	v.nodes = map[string]*router.NodeStatus{}
+	v.nodes, v.copies = map[string]*router.NodeStatus{}, map[string]volume.Copy{}
 	for i, node := range statuses {
 		v.nodes[node.Name] = &statuses[i]
+		for _, one := range node.Copies {
+			v.copies[one.Name] = one
+		}
 		for _, one := range node.Volumes {
 			v.stored[one.ID] = &stored{one, node.Name}
 			v.named[one.Name] = v.stored[one.ID]
@@ -185,6 +190,9 @@ func (v *view) ours() (claims []claim) {
 	}
 	return claims
 }
+
+// provisionedName returns the name that the provisioner gives a claim's volume.
+func provisionedName(pvc *core.PersistentVolumeClaim) string { return "pvc-" + string(pvc.UID) }
 
 func (c claim) String() string { return c.Namespace + "/" + c.Name }
 

@@ -102,6 +102,11 @@ func (p *Pool) Take(ctx context.Context, bytes int64, purpose Purpose, take func
 	return err
 }
 
+// Await is Take for a caller that only wants to know that the space is there.
+func (p *Pool) Await(ctx context.Context, bytes int64, purpose Purpose) error {
+	return p.Take(ctx, bytes, purpose, func() error { return nil })
+}
+
 func (p *Pool) reserve(ctx context.Context, bytes int64, purpose Purpose) error {
 	granted, err := p.tryReserve(bytes, purpose)
 	if granted {

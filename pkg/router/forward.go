@@ -16,6 +16,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/driver"
 	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/volume"
 )
 
 // capacityGrace is how long an absent node keeps its published capacity, so that a restart does not turn pods away.
@@ -29,7 +30,7 @@ type Controller struct {
 	undecided sync.Map
 }
 
-// ControllerGetCapabilities implements csi.ControllerServer. Listing is left out: with a node away, no list is whole.
+// ControllerGetCapabilities implements csi.ControllerServer. Listing volumes is left out: with a node away, no list is whole.
 func (*Controller) ControllerGetCapabilities(context.Context, *csi.ControllerGetCapabilitiesRequest) (*csi.ControllerGetCapabilitiesResponse, error) {
 	return driver.ControllerCapabilities(), nil
 }
@@ -52,6 +53,10 @@ func toOwner[Request interface{ GetVolumeId() string }, Response any](ctx contex
 	if err != nil {
 		return none, err
 	}
+	return sendTo(ctx, hub, id, call, request)
+}
+
+func sendTo[Request, Response any](ctx context.Context, hub *Hub, id volume.ID, call rpc[Request, Response], request Request) (none Response, err error) {
 	node, err := hub.reach(ctx, id.Node, "the volume's node (see its PersistentVolume's node affinity)")
 	if err != nil {
 		return none, err

@@ -33,6 +33,8 @@ type hello struct {
 	Release   string `json:"release"`
 	Node      string `json:"node"`
 	Token     string `json:"token"`
+	// Ticket is set on a connection that carries one transfer, and no calls.
+	Ticket string `json:"ticket,omitempty"`
 }
 
 // welcome is the controller's answer.

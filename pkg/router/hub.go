@@ -35,6 +35,8 @@ type Hub struct {
 	started time.Time
 	// nodes holds every node that has connected, by the hash of its name.
 	nodes map[string]*Node
+	// tickets maps the code of each unused ticket to the ticket.
+	tickets sync.Map
 }
 
 // Node is a node as a replica last saw it. It does not change; a newer one replaces it.
@@ -82,9 +84,13 @@ func (h *Hub) attend(ctx context.Context, secured net.Conn) {
 	hangUp := func() { _ = conn.Close() }
 	defer hangUp()
 	defer context.AfterFunc(ctx, hangUp)()
-	greeting, err := h.admit(ctx, secured)
+	greeting, transfer, err := h.admit(ctx, secured)
 	if err != nil {
 		slog.WarnContext(ctx, "refused a connection", "from", conn.RemoteAddr().String(), "error", err)
+		return
+	}
+	if transfer.attend != nil {
+		transfer.attend(ctx, conn)
 		return
 	}
 	node := &Node{Name: greeting.Node, Release: greeting.Release, Since: time.Now(), conn: conn}
@@ -105,24 +111,26 @@ func (h *Hub) attend(ctx context.Context, secured net.Conn) {
 	slog.InfoContext(ctx, "a node left", "node", node.Name)
 }
 
-func (h *Hub) admit(ctx context.Context, conn net.Conn) (hello, error) {
+func (h *Hub) admit(ctx context.Context, conn net.Conn) (greeting hello, transfer ticket, err error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	deadline, _ := ctx.Deadline()
 	if err := conn.SetDeadline(deadline); err != nil {
-		return hello{}, err
+		return greeting, transfer, err
 	}
-	greeting, err := readGreeting[hello](conn)
-	if err != nil {
-		return hello{}, err
+	if greeting, err = readGreeting[hello](conn); err != nil {
+		return greeting, transfer, err
 	}
 	if err = h.Authenticate(ctx, greeting.Node, greeting.Token); err == nil && !slices.Contains(greeting.Protocols, protocol) {
 		err = fmt.Errorf("release %s cannot talk to release %.64q: upgrade one release at a time", driver.Version(), greeting.Release)
 	}
-	if err != nil {
-		return hello{}, errors.Join(err, writeGreeting(conn, welcome{Refusal: err.Error()}))
+	if err == nil && greeting.Ticket != "" {
+		transfer, err = h.redeem(greeting.Node, greeting.Ticket)
 	}
-	return greeting, errors.Join(writeGreeting(conn, welcome{Protocol: protocol}), conn.SetDeadline(time.Time{}))
+	if err != nil {
+		return greeting, transfer, errors.Join(err, writeGreeting(conn, welcome{Refusal: err.Error()}))
+	}
+	return greeting, transfer, errors.Join(writeGreeting(conn, welcome{Protocol: protocol}), conn.SetDeadline(time.Time{}))
 }
 
 // clientOver makes a gRPC client of one connection, which TLS already protects.

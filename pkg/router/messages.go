@@ -59,9 +59,25 @@ type NodeStatus struct {
 	Name      string `json:"name"`
 	Connected bool   `json:"connected"`
 	// Error says why a connected node gave no answer.
-	Error   string         `json:"error,omitempty"`
-	Pools   []PoolStatus   `json:"pools"`
-	Volumes []VolumeStatus `json:"volumes"`
+	Error     string           `json:"error,omitempty"`
+	Pools     []PoolStatus     `json:"pools"`
+	Volumes   []VolumeStatus   `json:"volumes"`
+	Snapshots []SnapshotStatus `json:"snapshots,omitempty"`
+	Copies    []volume.Copy    `json:"copies,omitempty"`
+}
+
+// SnapshotStatus describes a snapshot on a disk.
+type SnapshotStatus struct {
+	ID   string `json:"id"`
+	Pool string `json:"pool"`
+	// Name is the one in CSI, and Claim is "namespace/name" of the VolumeSnapshot that it was taken for.
+	Name    string    `json:"name"`
+	Claim   string    `json:"claim,omitempty"`
+	Source  string    `json:"source"`
+	Size    int64     `json:"size"`
+	Taken   time.Time `json:"taken"`
+	Ready   bool      `json:"ready"`
+	Problem string    `json:"problem,omitempty"`
 }
 
 // PoolStatus describes a pool, in bytes.

@@ -24,10 +24,15 @@ const holdsTimeout = 2 * time.Second
 // CreateVolume implements csi.ControllerServer. It uses the first allowed node
 // with room, unless some node has the volume already or may have it.
 func (c *Controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequest) (*csi.CreateVolumeResponse, error) {
-	if _, err := driver.ParseCreate(req); err != nil {
+	request, err := driver.ParseCreate(req)
+	if err != nil {
 		return nil, err
 	}
 	nodes, away := c.candidates(ctx, req)
+	// The source's own node needs no transfer.
+	if i := slices.IndexFunc(nodes, func(node *Node) bool { return node.has(request.Source) }); i > 0 {
+		nodes[0], nodes[i] = nodes[i], nodes[0]
+	}
 	if len(nodes) > 1 {
 		var holder *Node
 		if nodes, holder = askWhoHolds(ctx, nodes, req.GetName()); holder != nil {
@@ -37,7 +42,7 @@ func (c *Controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequ
 	var full error
 	for _, node := range nodes {
 		c.undecided.Store(req.GetName(), node)
-		response, err := send(ctx, node, csi.ControllerClient.CreateVolume, req)
+		response, err := c.createOn(ctx, node, req, request.Source)
 		if !isFinal(err) {
 			return nil, err
 		}
@@ -54,6 +59,19 @@ func (c *Controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequ
 		return nil, errs.NoSpace.Errorf("none of %d nodes has room; the first said: %s", len(nodes), status.Convert(full).Message())
 	}
 	return nil, cmp.Or(away, full, errs.Unavailable.Errorf("no node answers: check the headroom-node pods"))
+}
+
+func (n *Node) has(source *volume.ID) bool {
+	return source != nil && source.Node == volume.NodeHash(n.Name)
+}
+
+func (c *Controller) createOn(ctx context.Context, node *Node, req *csi.CreateVolumeRequest, source *volume.ID) (*csi.CreateVolumeResponse, error) {
+	if source != nil && !node.has(source) {
+		var revoke func()
+		ctx, revoke = c.Hub.order(ctx, node, *source)
+		defer revoke()
+	}
+	return send(ctx, node, csi.ControllerClient.CreateVolume, req)
 }
 
 // isFinal reports whether the node has said what became of the volume.

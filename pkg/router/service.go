@@ -6,6 +6,8 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/encoding"
+
+	"github.com/headroom-csi/headroom/pkg/volume"
 )
 
 // NodeService is what a node serves beside CSI. Its messages are JSON, so that
@@ -14,6 +16,8 @@ type NodeService interface {
 	// Holds reports whether the node has, or is making, the volume with that name.
 	Holds(name string) bool
 	Status() NodeStatus
+	// Open is for sending a volume or a snapshot to another node.
+	Open(id volume.ID) volume.Opener
 	// Watch takes orders and sends reports until ctx ends or either fails.
 	Watch(ctx context.Context, receive func() (Orders, error), send func(Report) error) error
 }
@@ -34,17 +38,17 @@ func init() { encoding.RegisterCodec(jsonCodec{}) }
 // method is one call of NodeService, for both ends.
 type method[Request, Response any] struct {
 	name  string
-	serve func(NodeService, Request) Response
+	serve func(context.Context, serving, Request) Response
 }
 
 func (m method[Request, Response]) description() grpc.MethodDesc {
-	return grpc.MethodDesc{MethodName: m.name, Handler: func(server any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+	return grpc.MethodDesc{MethodName: m.name, Handler: func(server any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
 		var request Request
 		if err := decode(&request); err != nil {
 			return nil, err
 		}
-		service, _ := server.(NodeService)
-		return m.serve(service, request), nil
+		service, _ := server.(serving)
+		return m.serve(ctx, service, request), nil
 	}}
 }
 
@@ -60,17 +64,30 @@ type (
 	holdsResponse struct {
 		Holds bool `json:"holds"`
 	}
+	offerRequest struct {
+		Source string `json:"source"`
+		Ticket string `json:"ticket"`
+	}
 )
 
-var holds = method[holdsRequest, holdsResponse]{"Holds", func(s NodeService, r holdsRequest) holdsResponse {
-	return holdsResponse{s.Holds(r.Name)}
+var holds = method[holdsRequest, holdsResponse]{"Holds", func(_ context.Context, s serving, r holdsRequest) holdsResponse {
+	return holdsResponse{s.Service.Holds(r.Name)}
 }}
 
-var statusMethod = method[struct{}, NodeStatus]{"Status", func(s NodeService, _ struct{}) NodeStatus { return s.Status() }}
+var statusMethod = method[struct{}, NodeStatus]{"Status", func(_ context.Context, s serving, _ struct{}) NodeStatus { return s.Service.Status() }}
+
+var offer = method[offerRequest, struct{}]{"Offer", func(call context.Context, s serving, r offerRequest) struct{} {
+	go s.offer(s.lifetime, call, r)
+	return struct{}{}
+}}
 
 var watchStream = grpc.StreamDesc{StreamName: "Watch", ClientStreams: true, ServerStreams: true, Handler: func(server any, stream grpc.ServerStream) error {
-	service, _ := server.(NodeService)
-	return service.Watch(stream.Context(),
+	service, _ := server.(serving)
+	// Without this, the stream would keep a stopping server waiting for good.
+	ctx, cancel := context.WithCancel(stream.Context())
+	defer cancel()
+	defer context.AfterFunc(service.lifetime, cancel)()
+	return service.Service.Watch(ctx,
 		func() (orders Orders, err error) { err = stream.RecvMsg(&orders); return orders, err },
 		func(report Report) error { return stream.SendMsg(report) })
 }}
@@ -81,22 +98,15 @@ func (n *Node) Watch(ctx context.Context) (grpc.BidiStreamingClient[Orders, Repo
 	return &grpc.GenericClientStream[Orders, Report]{ClientStream: stream}, err
 }
 
-// untilDone ends a service's streams with a context. They would keep a stopping server waiting for good.
-type untilDone struct {
-	NodeService
-	done context.Context //nolint:containedctx // It is the service's lifetime.
-}
-
-func (u untilDone) Watch(ctx context.Context, receive func() (Orders, error), send func(Report) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(u.done, cancel)()
-	return u.NodeService.Watch(ctx, receive, send)
+// serving is an uplink that is running.
+type serving struct {
+	*Uplink
+	lifetime context.Context //nolint:containedctx // It ends what outlives a call.
 }
 
 var nodeServiceDescription = grpc.ServiceDesc{
 	ServiceName: nodeServiceName,
-	HandlerType: (*NodeService)(nil),
-	Methods:     []grpc.MethodDesc{holds.description(), statusMethod.description()},
+	HandlerType: (*interface{ Run(context.Context) error })(nil),
+	Methods:     []grpc.MethodDesc{holds.description(), statusMethod.description(), offer.description()},
 	Streams:     []grpc.StreamDesc{watchStream},
 }

@@ -40,7 +40,7 @@ type Uplink struct {
 func (u *Uplink) Run(ctx context.Context) error {
 	server := driver.NewServer(fmt.Sprintf("node %q", u.Node), grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingEvery, Timeout: silenceLimit}))
 	csi.RegisterControllerServer(server, u.Controller)
-	server.RegisterService(&nodeServiceDescription, untilDone{u.Service, ctx})
+	server.RegisterService(&nodeServiceDescription, serving{u, ctx})
 	listener := &dialled{conns: make(chan net.Conn), closed: make(chan struct{})}
 	var dialling sync.WaitGroup
 	defer dialling.Wait()
@@ -58,7 +58,7 @@ func (u *Uplink) stayConnected(ctx context.Context, address string, listener *di
 		if conn, err := u.Connect(ctx, address); err == nil {
 			slog.InfoContext(ctx, "connected to a controller", "address", address)
 			start := time.Now()
-			if listener.serve(ctx, conn); ctx.Err() == nil {
+			if listener.serve(ctx, address, conn); ctx.Err() == nil {
 				slog.WarnContext(ctx, "lost a controller", "address", address)
 			}
 			if lastFailure = (time.Time{}); time.Since(start) > silenceLimit {
@@ -77,6 +77,10 @@ func (u *Uplink) stayConnected(ctx context.Context, address string, listener *di
 
 // Connect dials a replica, checks its certificate, and only then shows the token.
 func (u *Uplink) Connect(ctx context.Context, address string) (net.Conn, error) {
+	return u.connect(ctx, address, "")
+}
+
+func (u *Uplink) connect(ctx context.Context, address, ticket string) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	token, err := u.Token()
@@ -89,15 +93,15 @@ func (u *Uplink) Connect(ctx context.Context, address string) (net.Conn, error) 
 	}
 	conn := tls.Client(plain, u.Pin.tlsConfig(ctx))
 	stopClosing := context.AfterFunc(ctx, func() { _ = plain.Close() })
-	if err = u.greet(conn, string(token)); !stopClosing() || err != nil {
+	if err = u.greet(conn, string(token), ticket); !stopClosing() || err != nil {
 		_ = plain.Close()
 		return nil, errors.Join(err, ctx.Err())
 	}
 	return conn, nil
 }
 
-func (u *Uplink) greet(conn net.Conn, token string) error {
-	if err := writeGreeting(conn, hello{Protocols: []int{protocol}, Release: driver.Version(), Node: u.Node, Token: token}); err != nil {
+func (u *Uplink) greet(conn net.Conn, token, ticket string) error {
+	if err := writeGreeting(conn, hello{Protocols: []int{protocol}, Release: driver.Version(), Node: u.Node, Token: token, Ticket: ticket}); err != nil {
 		return err
 	}
 	answer, err := readGreeting[welcome](conn)
@@ -114,11 +118,19 @@ type dialled struct {
 	once   sync.Once
 }
 
+// link tells the calls that come over it which replica made them.
+type link struct {
+	*watchedConn
+	address string
+}
+
+func (l link) RemoteAddr() net.Addr { return replica{l.address, l.closed} }
+
 // serve hands a connection to the server and waits for it to end.
-func (l *dialled) serve(ctx context.Context, conn net.Conn) {
+func (l *dialled) serve(ctx context.Context, address string, conn net.Conn) {
 	watched := watch(conn)
 	select {
-	case l.conns <- watched:
+	case l.conns <- link{watched, address}:
 		<-watched.closed
 	case <-ctx.Done():
 		_ = conn.Close()

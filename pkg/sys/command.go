@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"os/exec"
@@ -33,18 +34,38 @@ func (e *ExitError) Error() string { return fmt.Sprintf("exit status %d: %s", e.
 // Run runs a command that changes something. It is never cancelled half way.
 func (c Command) Run(ctx context.Context) error {
 	return Step(c.label(), func() error {
-		_, err := c.execute(context.WithoutCancel(ctx))
+		var stdout bytes.Buffer
+		err := c.execute(context.WithoutCancel(ctx), &stdout)
+		if exit := (*ExitError)(nil); errors.As(err, &exit) {
+			exit.Output = excerpt(exit.Output + " " + stdout.String())
+		}
 		return err
 	})
 }
 
 // Output runs a command that only reads, and returns what it printed.
 func (c Command) Output(ctx context.Context) ([]byte, error) {
-	output, err := c.execute(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", c.label(), err)
+	var output []byte
+	err := c.Stream(ctx, func(stdout io.Reader) (err error) {
+		output, err = io.ReadAll(stdout)
+		return err
+	})
+	return output, err
+}
+
+// Stream is Output for a command that may print more than fits in memory.
+func (c Command) Stream(ctx context.Context, read func(io.Reader) error) error {
+	reader, writer := io.Pipe()
+	ended := make(chan error, 1)
+	go func() { ended <- errors.Join(c.execute(ctx, writer), writer.Close()) }()
+	if err := errors.Join(read(reader), reader.Close(), <-ended); err != nil {
+		return fmt.Errorf("%s: %w", c.label(), err)
 	}
-	return output, nil
+	return nil
+}
+
+func excerpt(output string) string {
+	return fmt.Sprintf("%.800s", strings.Join(strings.Fields(output), " "))
 }
 
 func (c Command) label() string {
@@ -54,11 +75,11 @@ func (c Command) label() string {
 	return c.Name
 }
 
-func (c Command) execute(ctx context.Context) ([]byte, error) {
-	var stdout, stderr bytes.Buffer
+func (c Command) execute(ctx context.Context, stdout io.Writer) error {
+	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, c.Name, c.Args...)
 	cmd.Env = append(os.Environ(), "LC_ALL=C", "LVM_SUPPRESS_FD_WARNINGS=1")
-	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	cmd.Stdout, cmd.Stderr = stdout, &stderr
 	// Its own process group keeps a terminal's Ctrl-C from reaching it.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	if c.Holds != nil {
@@ -69,10 +90,9 @@ func (c Command) execute(ctx context.Context) ([]byte, error) {
 	err := cmd.Run()
 	slog.DebugContext(ctx, "ran command", "command", c.label(), "args", c.Args, "duration", time.Since(start))
 	if exit := (*exec.ExitError)(nil); errors.As(err, &exit) && ctx.Err() == nil {
-		said := strings.Join(strings.Fields(stderr.String()+" "+stdout.String()), " ")
-		return nil, &ExitError{Code: exit.ExitCode(), Output: fmt.Sprintf("%.800s", said)}
+		return &ExitError{Code: exit.ExitCode(), Output: excerpt(stderr.String())}
 	}
-	return stdout.Bytes(), errors.Join(err, ctx.Err())
+	return errors.Join(err, ctx.Err())
 }
 
 // RequireTool fails, naming the package to install, if a program is not on PATH.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -15,10 +16,21 @@ var faults sync.Mutex
 
 // injectFault exists only in the crash tests' build. The file that HEADROOM_FAULT names
 // holds "fail N" or "kill N". Each step counts N down, and at 0 the file becomes "fired STEP".
+// With "hold STEP", that step fires and then waits until the file is removed.
 func injectFault(step string) error {
+	path := os.Getenv("HEADROOM_FAULT")
+	if order, _ := os.ReadFile(path); string(order) != "hold "+step {
+		return countDown(path, step)
+	}
+	for err := os.WriteFile(path, []byte("fired "+step), 0o600); err == nil; _, err = os.Stat(path) {
+		time.Sleep(10 * time.Millisecond)
+	}
+	return nil
+}
+
+func countDown(path, step string) error {
 	faults.Lock()
 	defer faults.Unlock()
-	path := os.Getenv("HEADROOM_FAULT")
 	order, _ := os.ReadFile(path)
 	var (
 		mode string

@@ -22,7 +22,26 @@ type Request struct {
 	Pool  string
 	// Filesystem is nil for a block volume.
 	Filesystem fs.Type
-	Size       size.Range
+	// AnyFilesystem says that Filesystem is only the default, so a source's own will do.
+	AnyFilesystem bool
+	Size          size.Range
+	// Source, if set, is the volume or snapshot to copy. Elsewhere, if set, reaches it on another node.
+	Source    *ID
+	Elsewhere Opener
+}
+
+func (r Request) source() string {
+	if r.Source == nil {
+		return ""
+	}
+	return r.Source.String()
+}
+
+// plan describes the volume, without its size.
+func (r Request) plan() backend.Volume {
+	return backend.Volume{Key: KeyOf(r.Name), Record: backend.Record{
+		Format: backend.VolumeFormat, Content: r.content(), Name: r.Name, Claim: r.Claim, Source: r.source(),
+	}}
 }
 
 func (r Request) content() string {
@@ -59,19 +78,21 @@ func (r Request) deviceSize(granule int64) (int64, error) {
 // Create makes a volume, or returns the one of that name if it suits the request.
 // This is the only place that formats, and the volume is invisible until that is durable.
 func (m *Manager) Create(ctx context.Context, request Request) (info Info, err error) {
+	if err := request.Size.Validate(); err != nil {
+		return Info{}, err
+	}
 	key := KeyOf(request.Name)
-	err = m.exclusively(key, func() error {
-		if err := request.Size.Validate(); err != nil {
-			return err
-		}
-		v, err := m.findOrCreate(ctx, key, request)
-		if err != nil {
-			return err
-		}
-		info = v.Info
-		return v.checkSuits(request)
+	if request.Source != nil {
+		return m.createCopy(ctx, key, request)
+	}
+	err = m.exclusively(key, func() (err error) {
+		info, err = m.findOrMake(key, request, func(p *pool.Pool) (backend.Volume, error) { return format(ctx, p, request) })
+		return err
 	})
-	return info, err
+	if err != nil {
+		return Info{}, err
+	}
+	return info, info.checkSuits(request)
 }
 
 // Holds reports whether the node has, or is making, the volume with that name.
@@ -93,63 +114,71 @@ func (m *Manager) poolWith(key backend.Key) *pool.Pool {
 	return nil
 }
 
-func (v *volume) checkSuits(request Request) error {
-	if v.Problem == nil && (v.Pool != request.Pool || v.Content != request.content() || !request.Size.Holds(v.Size)) {
-		return errs.Conflict.Errorf("it exists as %s of %s in pool %q, and the request is for %s of %s in pool %q: use another name, or expand it",
-			v.Content, size.Format(v.Size), v.Pool, request.content(), request.Size, request.Pool)
+func (i Info) checkSuits(request Request) error {
+	if i.Problem != nil {
+		return i.Problem
 	}
-	return v.Problem
+	inherited := request.Source != nil && request.AnyFilesystem && !i.IsBlock()
+	if i.Pool != request.Pool || i.Content != request.content() && !inherited || !request.Size.Holds(i.Size) {
+		return errs.Conflict.Errorf("it exists as %s of %s in pool %q, and the request is for %s of %s in pool %q: use another name, or expand it",
+			i.Content, size.Format(i.Size), i.Pool, request.content(), request.Size, request.Pool)
+	}
+	return checkSource(i.Source, request.source())
 }
 
-func (m *Manager) findOrCreate(ctx context.Context, key backend.Key, request Request) (*volume, error) {
+func (m *Manager) findOrMake(key backend.Key, request Request, makeIn func(*pool.Pool) (backend.Volume, error)) (Info, error) {
 	p, err := m.pools.Named(request.Pool)
 	if holder := m.poolWith(key); holder != nil {
 		p = holder
 	} else if err != nil {
-		return nil, err
+		return Info{}, err
 	}
 	stored, err := p.Lookup(key)
 	switch {
 	case err == nil:
-		return m.describe(p, stored), nil
+		return m.describe(p, stored).Info, nil
 	case !errors.Is(err, errs.NotFound):
-		return nil, err
+		return Info{}, err
 	case p.Spec.Name != request.Pool:
-		return nil, errs.Busy.Errorf("pool %q has yet to clear away a volume of that name: try again shortly", p.Spec.Name)
+		return Info{}, errs.Busy.Errorf("pool %q has yet to clear away a volume of that name: try again shortly", p.Spec.Name)
 	}
-	return m.create(ctx, p, key, request)
-}
-
-func (m *Manager) create(ctx context.Context, p *pool.Pool, key backend.Key, request Request) (_ *volume, err error) {
-	stored := backend.Volume{Key: key}
-	stored.Record = backend.Record{Format: backend.FormatVersion, Content: request.content(), Name: request.Name, Claim: request.Claim}
-	if stored.Size, err = request.deviceSize(p.Granule()); err != nil {
-		return nil, err
-	}
-	var draft backend.Draft
-	err = p.Take(ctx, stored.Size, pool.ForNewVolume, func() (err error) {
-		draft, err = p.Allocate(ctx, stored)
-		return err
-	})
-	if err != nil {
-		least, _ := request.Sizes()
-		return nil, explainShortage(err, p, stored.Size, 0, least)
-	}
-	if err := finish(context.WithoutCancel(ctx), draft, request.Filesystem, stored.Size); err != nil {
-		return nil, errors.Join(err, draft.Abandon(ctx))
+	if stored, err = makeIn(p); err != nil {
+		return Info{}, err
 	}
 	v := m.describe(p, stored)
-	slog.InfoContext(ctx, "created volume", "volume", v.ID.String(), "name", v.Name, "pool", v.Pool, "content", v.Content, "bytes", v.Size)
-	return v, nil
+	slog.Info("created volume", "volume", v.ID.String(), "name", v.Name, "pool", v.Pool, "content", v.Content, "bytes", v.Size, "source", v.Source)
+	return v.Info, nil
 }
 
-func finish(ctx context.Context, draft backend.Draft, filesystem fs.Type, bytes int64) error {
-	if filesystem != nil {
-		if err := filesystem.Make(ctx, fs.Blank{Path: draft.Path(), Size: bytes, Zeroed: draft.Zeroed()}); err != nil {
-			return err
-		}
+func format(ctx context.Context, p *pool.Pool, request Request) (plan backend.Volume, err error) {
+	plan = request.plan()
+	if plan.Size, err = request.deviceSize(p.Granule()); err != nil {
+		return plan, err
 	}
-	return draft.Commit(ctx)
+	draft, err := allocate(ctx, p, plan, pool.ForNewVolume)
+	if err != nil {
+		least, _ := request.Sizes()
+		return plan, explainShortage(err, p, plan.Size, 0, least)
+	}
+	ctx = context.WithoutCancel(ctx)
+	return plan, commit(ctx, draft, func() error {
+		if request.Filesystem == nil {
+			return nil
+		}
+		return request.Filesystem.Make(ctx, fs.Blank{Path: draft.Path(), Size: plan.Size, Zeroed: draft.Zeroed()})
+	})
+}
+
+// commit makes a draft visible once finish has worked, and otherwise frees it.
+func commit(ctx context.Context, draft backend.Draft, finish func() error) error {
+	err := finish()
+	if err == nil {
+		err = draft.Commit(ctx)
+	}
+	if err != nil {
+		return errors.Join(err, draft.Abandon(ctx))
+	}
+	return nil
 }
 
 // explainShortage says what size would fit, for a volume that has present bytes and must have least.
@@ -160,7 +189,7 @@ func explainShortage(err error, p *pool.Pool, want, present, least int64) error 
 	}
 	advice := "the largest size that fits is " + size.Format(present+short.Room) + "; ask for that, or add space to the pool"
 	if present+short.Room < least {
-		advice = "the largest size that fits is " + size.Format(present) + ", as the pool is full; add space to it"
+		advice = "the largest size that fits is " + size.Format(present+short.Room) + ", as the pool is full; add space to it"
 	}
 	if short.Why != "" {
 		advice += " (" + short.Why + ")"

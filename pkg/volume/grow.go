@@ -111,15 +111,11 @@ func (v *volume) checkCanReach(device sys.Device, bytes int64) error {
 // fill grows the filesystem to its device: through the staging mount, never a
 // pod's, which may be read-only; or else through a mount that no one sees.
 func (v *volume) fill(ctx context.Context, use *use) error {
-	if use.staging != nil {
-		root, err := fs.OpenRoot(use.staging.Path, use.device)
-		if err != nil {
-			return err
-		}
-		if root != nil {
-			defer root.Close()
-			return fs.Grow(v.filesystem, root, use.device)
-		}
+	if root, err := v.stagedRoot(use); err != nil {
+		return err
+	} else if root != nil {
+		defer root.Close()
+		return fs.Grow(v.filesystem, root, use.device)
 	}
 	mount, err := v.mountFilesystem(ctx, use.device, nil)
 	if err != nil {

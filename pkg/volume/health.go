@@ -103,7 +103,7 @@ func (v *volume) examineFilesystem(e *Examination) {
 	if state.HasErrors {
 		e.add(VolumeDamaged, true, v.Content+" has recorded errors: stop its pods, and see docs/recovery.md")
 	}
-	if state.ReadOnly && !use.staging.Options.ReadOnly() {
+	if state.Usage.ReadOnly && !use.staging.Options.ReadOnly() {
 		e.add(VolumeReadOnly, true, "the filesystem has been remounted read-only: check the kernel's log, then stop its pods so that it is mounted afresh")
 	}
 }

@@ -1,15 +1,13 @@
-// Package volume is a volume's life on one node: create, grow, stage, publish and delete.
+// Package volume is a volume's life on one node: create, grow, stage, publish, snapshot, copy and delete.
 //
 // Every operation compares with the disk and the kernel, never with what it did
 // last time. So any call can be repeated, and finishes what a crash left.
 package volume
 
 import (
-	"context"
-	"errors"
+	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -17,6 +15,7 @@ import (
 	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/fs"
 	"github.com/headroom-csi/headroom/pkg/pool"
+	"github.com/headroom-csi/headroom/pkg/watchdog"
 )
 
 // Manager holds the volumes of one node.
@@ -27,7 +26,12 @@ type Manager struct {
 	// busy holds, as keys, the backend.Key of each volume that a call is changing.
 	busy sync.Map
 	// damage maps the backend.Key of a volume that could not be mounted to the reason.
-	damage  sync.Map
+	damage sync.Map
+	// refused maps the backend.Key of a volume that was too large to copy under a freeze to the time of that.
+	refused sync.Map
+	freezer watchdog.Freezer
+	jobs    jobs
+	readers readers
 	changed atomic.Pointer[func(backend.Key)]
 }
 
@@ -61,7 +65,7 @@ func (m *Manager) Pools() *pool.Set { return m.pools }
 
 func (m *Manager) describe(p *pool.Pool, stored backend.Volume) *volume {
 	v := &volume{manager: m, pool: p}
-	v.Info = Info{Volume: stored, ID: ID{NodeHash(m.node), p.ID(), stored.Key}, Pool: p.Spec.Name}
+	v.Info = Info{Volume: stored, ID: ID{NodeHash(m.node), p.ID(), stored.Key, stored.Role != ""}, Pool: p.Spec.Name}
 	if v.Problem == nil && !v.IsBlock() {
 		var err error
 		if v.filesystem, err = fs.Named(v.Content); err != nil {
@@ -71,7 +75,9 @@ func (m *Manager) describe(p *pool.Pool, stored backend.Volume) *volume {
 	return v
 }
 
-// find returns a volume even if it has a Problem.
+var errOtherKind = errs.NotFound.Errorf("its key is that of another kind of entry in the pool")
+
+// find returns a volume or a snapshot, even if it has a Problem.
 func (m *Manager) find(id ID) (*volume, error) {
 	p, err := m.pools.WithID(id.Pool)
 	if err != nil {
@@ -82,6 +88,10 @@ func (m *Manager) find(id ID) (*volume, error) {
 		return nil, err
 	}
 	v := m.describe(p, stored)
+	// A record that cannot be read may be either's.
+	if v.Content != "" && v.ID.Snapshot != id.Snapshot || v.Role == backend.Pending {
+		return nil, errOtherKind
+	}
 	v.ID = id
 	return v, nil
 }
@@ -94,17 +104,26 @@ func (m *Manager) findUsable(id ID) (*volume, error) {
 	return v, v.Problem
 }
 
-// exclusively runs change unless another call is changing the same volume.
-func (m *Manager) exclusively(key backend.Key, change func() error) error {
+// lock fails if another call is changing the same volume.
+func (m *Manager) lock(key backend.Key) (unlock func(), err error) {
 	if _, taken := m.busy.LoadOrStore(key, nil); taken {
-		return errs.Busy.Errorf("another call is changing it: try again shortly")
+		return nil, errs.Busy.Errorf("another call is changing or copying it: try again shortly")
 	}
-	defer func() {
+	return func() {
 		m.busy.Delete(key)
 		if changed := m.changed.Load(); changed != nil {
 			(*changed)(key)
 		}
-	}()
+	}, nil
+}
+
+// exclusively runs change under a volume's lock.
+func (m *Manager) exclusively(key backend.Key, change func() error) error {
+	unlock, err := m.lock(key)
+	if err != nil {
+		return err
+	}
+	defer unlock()
 	return change()
 }
 
@@ -132,6 +151,17 @@ func (m *Manager) Get(id ID) (Info, error) {
 
 // List describes the volumes of every available pool, in the order of their ids.
 func (m *Manager) List() ([]Info, error) {
+	all, err := m.listAll()
+	all = slices.DeleteFunc(all, func(info Info) bool { return info.ID.Snapshot })
+	slices.SortFunc(all, byID)
+	return all, err
+}
+
+func byID(a, b Info) int {
+	return cmp.Or(cmp.Compare(a.ID.Pool, b.ID.Pool), cmp.Compare(a.ID.Key, b.ID.Key))
+}
+
+func (m *Manager) listAll() ([]Info, error) {
 	var all []Info
 	for _, p := range m.pools.Available() {
 		stored, err := p.List()
@@ -142,56 +172,5 @@ func (m *Manager) List() ([]Info, error) {
 			all = append(all, m.describe(p, one).Info)
 		}
 	}
-	slices.SortFunc(all, func(a, b Info) int { return strings.Compare(a.ID.String(), b.ID.String()) })
 	return all, nil
-}
-
-// Delete removes a volume that nothing uses. A volume that does not exist counts as deleted.
-func (m *Manager) Delete(ctx context.Context, id ID) error {
-	return m.exclusively(id.Key, func() error {
-		p, err := m.pools.WithID(id.Pool)
-		if err != nil {
-			return err
-		}
-		if v, err := m.find(id); err == nil {
-			if err := v.checkDeletable(); err != nil {
-				return err
-			}
-		} else if !errors.Is(err, errs.NotFound) {
-			return err
-		}
-		if err := p.Delete(ctx, id.Key); err != nil {
-			return err
-		}
-		m.damage.Delete(id.Key)
-		return m.book.forget(id)
-	})
-}
-
-func (v *volume) checkDeletable() error {
-	// A later release may keep more with a volume than we know to remove.
-	if errors.Is(v.Problem, errs.Precondition) {
-		return v.Problem
-	}
-	use, err := v.manager.useOf(v.ID)
-	if err != nil {
-		return err
-	}
-	if mounts := use.all(); len(mounts) > 0 {
-		return errs.InUse.Errorf("it is mounted at %s: unpublish and unstage it first", mounts[0].Path)
-	}
-	return v.giveUpView(use)
-}
-
-// giveUpView readies a volume with no known mounts for detaching.
-func (v *volume) giveUpView(use *use) error {
-	if !v.IsBlock() {
-		return nil
-	}
-	if use.staging == nil {
-		if err := use.checkUnbound(); err != nil {
-			return err
-		}
-	}
-	return use.dropView()
 }

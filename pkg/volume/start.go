@@ -9,10 +9,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/headroom-csi/headroom/pkg/backend"
 	"github.com/headroom-csi/headroom/pkg/fs"
 	"github.com/headroom-csi/headroom/pkg/pool"
 	"github.com/headroom-csi/headroom/pkg/sys"
 	"github.com/headroom-csi/headroom/pkg/sys/loop"
+	"github.com/headroom-csi/headroom/pkg/watchdog"
 )
 
 // Config describes a node.
@@ -23,6 +25,8 @@ type Config struct {
 	StateDir string
 	// Patience is how long Start waits for pools to open.
 	Patience time.Duration
+	// FreezeLimit is the longest that a copy may keep a filesystem frozen.
+	FreezeLimit time.Duration
 }
 
 // CheckHost fails, naming the fix, if this process could not serve volumes.
@@ -38,27 +42,36 @@ func CheckHost() error {
 	return err
 }
 
-// Start opens the node's pools. One that fails is retried; Pools tells which did.
+// Start opens the node's pools. One that fails is retried; Pools tells which did. Copies end with ctx.
 func Start(ctx context.Context, config Config) (*Manager, error) {
 	book, err := openBook(config.StateDir)
 	if err != nil {
 		return nil, fmt.Errorf("%w: set --state-dir to a writable directory", err)
 	}
-	m := &Manager{node: config.Node, book: book}
+	m := &Manager{
+		node: config.Node, book: book, freezer: watchdog.Freezer{StateDir: config.StateDir, Limit: config.FreezeLimit},
+		jobs: jobs{lifetime: ctx, byKey: map[backend.Key]*job{}}, readers: readers{counts: map[backend.Key]int{}},
+	}
 	m.pools = pool.Start(ctx, config.Pools, func(ctx context.Context, spec pool.Spec) (*pool.Pool, error) {
 		p, err := pool.Open(ctx, spec, book.root)
-		if err == nil {
-			releaseIdle(ctx, p)
+		// Only now is the pool's last owner sure to have ended. An application goes on even if its pool does not open.
+		watchdog.ThawOverdue(ctx, config.StateDir)
+		if err != nil {
+			return nil, err
 		}
-		return p, err
+		stored, err := p.List()
+		m.resumeSnapshots(p, stored)
+		if err := errors.Join(err, releaseIdle(ctx, p, stored)); err != nil {
+			slog.Warn("cannot detach idle volumes", "pool", p.Spec.Name, "error", err)
+		}
+		return p, nil
 	}, config.Patience)
 	return m, nil
 }
 
 // releaseIdle detaches the filesystem volumes that a killed call left attached and unmounted.
 // Block volumes are left, because the kernel does not know whether one is published.
-func releaseIdle(ctx context.Context, p *pool.Pool) {
-	stored, err := p.List()
+func releaseIdle(ctx context.Context, p *pool.Pool, stored []backend.Volume) (err error) {
 	for _, one := range stored {
 		if (Info{Volume: one}).IsBlock() {
 			continue
@@ -67,10 +80,11 @@ func releaseIdle(ctx context.Context, p *pool.Pool) {
 			err = errors.Join(err, p.Detach(ctx, one.Key))
 		}
 	}
-	if err != nil {
-		slog.Warn("cannot detach idle volumes", "pool", p.Spec.Name, "error", err)
-	}
+	return err
 }
 
 // Close gives up the pools. Mounted volumes stay mounted.
-func (m *Manager) Close() error { return errors.Join(m.pools.Close(), m.book.root.Close()) }
+func (m *Manager) Close() error {
+	m.StopCopies()
+	return errors.Join(m.pools.Close(), m.book.root.Close())
+}

@@ -107,7 +107,10 @@ func (u *use) unstage(dir, node string) error {
 	case err != nil || occupant == somethingElse:
 		return err
 	case occupant == thisVolume:
-		fs.Thaw(dir)
+		// Unmounted while frozen, a filesystem would hold its device for good.
+		if root, err := os.Open(dir); err == nil {
+			_, _ = fs.Thaw(root), root.Close()
+		}
 		return fs.Unmount(dir)
 	}
 	return u.vacate(node)

@@ -43,7 +43,8 @@ func render(t *testing.T, flags ...string) string {
 
 func TestManifestsMatchTheChart(t *testing.T) {
 	const path = checkout + "/deploy/kubernetes/manifests/headroom.yaml"
-	rendered := render(t)
+	// Plain manifests cannot ask the cluster, and the snapshotter waits for its CRDs.
+	rendered := render(t, "--set", "snapshots=true")
 	if *update {
 		require.NoError(t, os.WriteFile(path, []byte(rendered), 0o644))
 	}
@@ -112,9 +113,21 @@ func TestValuesReachTheDriver(t *testing.T) {
 	}
 }
 
+func TestSnapshotsFollowTheCRDs(t *testing.T) {
+	const withCRDs = "--api-versions=snapshot.storage.k8s.io/v1"
+	for _, rendered := range []string{render(t), render(t, withCRDs, "--set", "snapshots=false")} {
+		require.NotContains(t, strings.ToLower(rendered), "snapshot")
+	}
+	rendered := render(t, withCRDs)
+	require.Contains(t, rendered, "csi-snapshotter")
+	require.Contains(t, rendered, "kind: VolumeSnapshotClass")
+	require.NotContains(t, render(t, withCRDs, "--set-json", "snapshotClasses=[]"), "kind: VolumeSnapshotClass")
+}
+
 func TestBadValuesAreRefused(t *testing.T) {
 	for value, phrase := range map[string]string{
-		`pool=[]`: "pool",
+		`pool=[]`:          "pool",
+		`freezeLimit="10"`: "freezeLimit",
 		`pools=[{"name":"default","type":"lvm"}]`:                                                      "vg",
 		`pools=[{"name":"default","type":"loop","dir":"/a","size":"1GB"}]`:                             "size",
 		`pools=[{"name":"default","type":"loop","dir":"/a","overcommit":2}]`:                           "only a thin pool",
@@ -137,5 +150,5 @@ func TestDocumentedKustomization(t *testing.T) {
 	require.NoError(t, os.WriteFile(dir+"/kustomization.yaml", []byte(docs.Block(t, "docs/install.md", "newName")), 0o600))
 	rendered, err := run(t, "kubectl", "kustomize", dir)
 	require.NoError(t, err)
-	require.Equal(t, 2, strings.Count(rendered, "image: registry.example/headroom:1\n"))
+	require.Equal(t, 3, strings.Count(rendered, "image: registry.example/headroom:1\n"))
 }

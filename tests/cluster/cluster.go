@@ -50,8 +50,8 @@ var DataGroupSizes = []int64{12 * size.GiB, 24 * size.GiB}
 // Cluster is a running cluster. Its directory holds all its state.
 type Cluster struct {
 	Dir string
-	// Source is the checkout. Tools and Runtime are cached directories of programs.
-	Source, Tools, Runtime string
+	// Source is the checkout. The others are cached directories of programs.
+	Source, Tools, Runtime, Sidecars string
 }
 
 const descriptionFile = "cluster.json"
@@ -96,6 +96,7 @@ func Up(ctx context.Context, lifetime Lifetime) (c *Cluster, err error) {
 		{"getting the programs", c.getPrograms},
 		{"building the images and disks", c.makeDisks},
 		{"booting", func(ctx context.Context) error { return c.boot(ctx, lifetime) }},
+		{"adding the snapshot CRDs", func(ctx context.Context) error { return c.SnapshotCRDs(ctx, "apply") }},
 		{"installing the driver", func(ctx context.Context) error { return c.Install(ctx) }},
 	} {
 		fmt.Printf("cluster: %s (at %s)\n", step.name, time.Since(start).Round(time.Second))
@@ -118,6 +119,9 @@ func (c *Cluster) getPrograms(ctx context.Context) (err error) {
 		return err
 	}
 	if c.Runtime, err = containerRuntime(ctx); err != nil {
+		return err
+	}
+	if c.Sidecars, err = sidecars(ctx, c.Source); err != nil {
 		return err
 	}
 	description, err := json.Marshal(c)
@@ -201,6 +205,15 @@ func (c *Cluster) AwaitNodes(ctx context.Context) error {
 		_, err := c.Run(ctx, append([]string{"kubectl", "wait", "--for=condition=Ready", "--timeout=20s", "node"}, Nodes...)...)
 		return err
 	})
+}
+
+// SnapshotCRDs applies or deletes the CRDs that the snapshot controller, a part of the control plane here, needs.
+func (c *Cluster) SnapshotCRDs(ctx context.Context, verb string) error {
+	_, err := c.Run(ctx, "kubectl", verb, "--kustomize", filepath.Join(c.Sidecars, crdDir))
+	if err == nil && verb == "apply" {
+		_, err = c.Run(ctx, "kubectl", "wait", "--for=condition=Established", "crd", "--all")
+	}
+	return err
 }
 
 // Install installs or upgrades the chart, with the test cluster's values and further flags, and waits for it.

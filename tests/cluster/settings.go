@@ -100,5 +100,8 @@ func (c *Cluster) controlPlane() map[string][]string {
 	for name, args := range parts {
 		parts[name] = append([]string{filepath.Join(c.Tools, "bin", name)}, args...)
 	}
+	parts["snapshot-controller"] = []string{
+		filepath.Join(c.Sidecars, "snapshot-controller"), "--kubeconfig=inner.kubeconfig", "--feature-gates=CSIVolumeGroupSnapshot=false",
+	}
 	return parts
 }

@@ -43,7 +43,9 @@ func containerRuntime(ctx context.Context) (string, error) {
 	})
 }
 
-// sidecars builds the stock sidecars at the versions in sidecars/go.mod.
+const crdDir = "crds"
+
+// sidecars builds the stock sidecars and the snapshot controller at the versions in sidecars/go.mod, and puts the CRDs beside them.
 func sidecars(ctx context.Context, source string) (string, error) {
 	module := filepath.Join(source, "tests", "cluster", "sidecars")
 	pins, err := os.ReadFile(filepath.Join(module, "go.mod"))
@@ -54,7 +56,8 @@ func sidecars(ctx context.Context, source string) (string, error) {
 		build := exec.CommandContext(ctx, "go", "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w", "-o", dir+"/", "tool")
 		build.Dir, build.Env = module, append(os.Environ(), "CGO_ENABLED=0")
 		_, err := lab.Output(build)
-		return err
+		client, listErr := lab.Command(ctx, "go", "-C", module, "list", "-m", "-f", "{{.Dir}}", "github.com/kubernetes-csi/external-snapshotter/client/v8")
+		return cmp.Or(err, listErr, os.CopyFS(filepath.Join(dir, crdDir), os.DirFS(strings.TrimSpace(client)+"/config/crd")))
 	})
 }
 

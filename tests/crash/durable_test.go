@@ -38,7 +38,7 @@ func TestAnswersAreDurable(t *testing.T) {
 				rig.Run(t, "xfs_io", "-x", "-c", "shutdown", host)
 				d.Kill()
 				require.NoError(t, lab.Release(d.Dir))
-				for _, above := range must(lab.Devices(host))(t) {
+				for _, above := range rig.Must(lab.Devices(host))(t) {
 					rig.Run(t, "losetup", "--detach", above.Path)
 				}
 				rig.Eventually(t, "the disk is free", func() bool { _, err := lab.Command(t.Context(), "umount", host); return err == nil })

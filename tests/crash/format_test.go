@@ -26,10 +26,10 @@ func TestFormatVersion1Opens(t *testing.T) {
 			rig.Run(t, "tar", "--extract", "--file", "testdata/v1-"+kind.Name+".tar.gz", "--directory", dir)
 			pool := kind.LoopPool(dir + "/pool")
 			if kind.LVM {
-				pool = kind.Group(dir, "v1-"+kind.Name, must(lab.AttachDisk(dir+"/disk"))(t))
+				pool = kind.Group(dir, "v1-"+kind.Name, rig.Must(lab.AttachDisk(dir+"/disk"))(t))
 			}
 			d := rig.Start(t, pool)
-			ids := strings.Fields(string(must(os.ReadFile(dir + "/ids"))(t)))
+			ids := strings.Fields(string(rig.Must(os.ReadFile(dir + "/ids"))(t)))
 			for i, content := range contents {
 				v := d.Plan(content, smallest[content])
 				v.Name = content

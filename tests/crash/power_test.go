@@ -75,7 +75,7 @@ func TestPowerCuts(t *testing.T) {
 			dir := filepath.Join(lab.Shared(), "power-"+kind.Name)
 			guest := lab.Guest{Shared: dir, CPUs: 1, MemoryMiB: 1024, HonestDisks: true, Scratch: dir + "/vda", Disks: []string{dir + "/vdb"}}
 			guest.Job = lab.Job{
-				Args: []string{must(os.Executable())(t)}, Dir: "/",
+				Args: []string{rig.Must(os.Executable())(t)}, Dir: "/",
 				Env: []string{"PATH=" + lab.ToolPath(), powerVariable + "=" + kind.Name, driverVariable + "=" + lab.Driver.Path()},
 			}
 			require.NoError(t, os.Mkdir(dir, 0o700))
@@ -89,13 +89,6 @@ func TestPowerCuts(t *testing.T) {
 			c.boot(verified)
 			t.Logf("%d cuts with no loss; the last event before each: %v", cuts, landed)
 		})
-	}
-}
-
-func must[T any](value T, err error) func(rig.T) T {
-	return func(t rig.T) T {
-		require.NoError(t, err)
-		return value
 	}
 }
 
@@ -113,9 +106,9 @@ type cutter struct {
 func (c cutter) boot(target string) string {
 	var output bytes.Buffer
 	c.guest.Output = &output
-	file := must(os.OpenFile(filepath.Join(c.guest.Shared, journalFile), os.O_RDONLY|os.O_CREATE, 0o600))(c)
+	file := rig.Must(os.OpenFile(filepath.Join(c.guest.Shared, journalFile), os.O_RDONLY|os.O_CREATE, 0o600))(c)
 	defer file.Close()
-	must(file.Seek(0, io.SeekEnd))(c)
+	rig.Must(file.Seek(0, io.SeekEnd))(c)
 	ctx, cut := context.WithCancel(c.Context())
 	defer cut()
 	ended := make(chan error, 1)
@@ -123,7 +116,7 @@ func (c cutter) boot(target string) string {
 	var unread []byte
 	await := func(event string) time.Time {
 		for start := time.Now(); ; time.Sleep(5 * time.Millisecond) {
-			unread = append(unread, must(io.ReadAll(file))(c)...)
+			unread = append(unread, rig.Must(io.ReadAll(file))(c)...)
 			if _, rest, ok := bytes.Cut(unread, []byte(`"Event":"`+event+`"`)); ok {
 				unread = rest
 				return time.Now()
@@ -159,9 +152,9 @@ type life struct {
 }
 
 func (l life) log(event string, v *rig.Volume, count int64) {
-	line := must(json.Marshal(entry{event, v.Name, v.ID, v.Content, v.Size, count}))(l)
+	line := rig.Must(json.Marshal(entry{event, v.Name, v.ID, v.Content, v.Size, count}))(l)
 	// The newline first ends a line that a cut has torn.
-	must(l.journal.Write(fmt.Appendf(nil, "\n%s\n", line)))(l)
+	rig.Must(l.journal.Write(fmt.Appendf(nil, "\n%s\n", line)))(l)
 }
 
 func powerPoolOf(s *lab.Script, kind rig.Kind, first bool) *rig.Pool {
@@ -181,7 +174,7 @@ func liveUntilCut(s *lab.Script, kindName string) {
 	kind := rig.Kinds[slices.IndexFunc(rig.Kinds, func(k rig.Kind) bool { return k.Name == kindName })]
 	history := readJournal(lab.Shared())
 	l := life{Script: s, d: rig.NewDriver(s, powerPoolOf(s, kind, len(history) == 0).With("growth-reserve=0"))}
-	l.journal = must(os.OpenFile(filepath.Join(lab.Shared(), journalFile), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600))(s)
+	l.journal = rig.Must(os.OpenFile(filepath.Join(lab.Shared(), journalFile), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600))(s)
 	l.d.Binary = os.Getenv(driverVariable)
 	l.d.Start()
 	kept := l.verify(history)
@@ -224,7 +217,7 @@ func (l life) grow(v *rig.Volume) {
 // keepWriting appends to a volume, and logs on the host what fsync has acknowledged.
 func (l life) keepWriting(v *rig.Volume) {
 	first, _ := records.Count(v.DataPath())
-	writer, named := must(records.Start(v.DataPath(), first, 40*time.Millisecond))(l), *v
+	writer, named := rig.Must(records.Start(v.DataPath(), first, 40*time.Millisecond))(l), *v
 	logged := int64(-1)
 	report := func() {
 		if count := writer.Acknowledged(); count > logged {

@@ -99,10 +99,10 @@ func TestPoolsDiskDidNotMount(t *testing.T) {
 		rig.Run(t, "umount", host)
 		require.False(t, d.TryStart())
 		require.Contains(t, d.Log(), "mount its disk")
-		require.Empty(t, must(os.ReadDir(host))(t), "it must not become a new pool")
+		require.Empty(t, rig.Must(os.ReadDir(host))(t), "it must not become a new pool")
 
 		// Even a driver that was told to start afresh must not call the old volumes deleted.
-		sighting := must(filepath.Glob(d.StateDir() + "/pool-*.json"))(t)[0]
+		sighting := rig.Must(filepath.Glob(d.StateDir() + "/pool-*.json"))(t)[0]
 		require.Contains(t, d.Log(), "remove "+sighting)
 		require.NoError(t, os.Remove(sighting))
 		d.Start()
@@ -138,8 +138,8 @@ func TestFilesChangedByHand(t *testing.T) {
 		}
 		require.NoError(t, os.Rename(d.Dir+"/away", v.Path()))
 
-		record := must(os.ReadFile(dir + "/volume.json"))(t)
-		for text, phrase := range map[string]string{"{": "record cannot be read", `{"format":2,"content":"xfs"}`: "upgrade the driver"} {
+		record := rig.Must(os.ReadFile(dir + "/volume.json"))(t)
+		for text, phrase := range map[string]string{"{": "record cannot be read", `{"format":3,"content":"xfs"}`: "upgrade the driver"} {
 			require.NoError(t, os.WriteFile(dir+"/volume.json", []byte(text), 0o600))
 			d.Restart()
 			require.Contains(t, v.Health(), phrase)
@@ -152,7 +152,7 @@ func TestFilesChangedByHand(t *testing.T) {
 		require.NoError(t, os.WriteFile(dir+"/volume.json", record, 0o600))
 
 		d.Kill()
-		for text, phrase := range map[string]string{"": "holds volumes but no pool.json", `{"format":2}`: "upgrade the driver"} {
+		for text, phrase := range map[string]string{"": "holds volumes but no pool.json", `{"format":3}`: "upgrade the driver"} {
 			require.NoError(t, os.RemoveAll(d.Pool.Dir+"/pool.json"))
 			if text != "" {
 				require.NoError(t, os.WriteFile(d.Pool.Dir+"/pool.json", []byte(text), 0o600))
@@ -174,7 +174,7 @@ func TestLogicalVolumeOfANewerFormat(t *testing.T) {
 	lab.Run(t, "lvm", lab.LVM, func(t *testing.T) {
 		d := rig.Start(t, rig.ThickLVM.NewPool(t, 64*mib))
 		v := d.Create(rig.Block, 4*mib)
-		d.Pool.Run(t, "lvchange", "--deltag", "headroom-csi.io/format=1", "--addtag", "headroom-csi.io/format=2", v.Path())
+		d.Pool.Run(t, "lvchange", "--deltag", "headroom-csi.io/format=1", "--addtag", "headroom-csi.io/format=3", v.Path())
 		d.Restart()
 		for _, err := range []error{v.Stage(), expandError(v), v.Delete()} {
 			require.ErrorContains(t, err, "upgrade the driver")
@@ -211,7 +211,7 @@ func TestThinPoolRunsOut(t *testing.T) {
 		pool.Run(t, "lvchange", "--errorwhenfull", "y", pool.Group+"/"+rig.ThinPool)
 		d := rig.Start(t, pool)
 		v, greedy := withData(t, d, rig.Block), d.Create(rig.Block, 32*mib).Mount()
-		device := must(os.OpenFile(greedy.Target, os.O_WRONLY|os.O_SYNC, 0))(t)
+		device := rig.Must(os.OpenFile(greedy.Target, os.O_WRONLY|os.O_SYNC, 0))(t)
 		_, err := device.Write(bytes.Repeat([]byte{1}, int(20*mib)))
 		require.Error(t, err)
 		require.NoError(t, device.Close())
@@ -325,11 +325,11 @@ func TestHungDiskDelaysNothingElse(t *testing.T) {
 				other.Parameters = map[string]string{"pool": pool}
 				move(t, other, absent, published)
 				other.Grow(32 * mib)
-				must(other.Stats())(t)
+				rig.Must(other.Stats())(t)
 				d.Capacity(pool)
 				move(t, other, published, absent)
 			}
-			must(neighbour.Stats())(t)
+			rig.Must(neighbour.Stats())(t)
 			require.Empty(t, stuck)
 
 			disk.resumeAs(disk.table)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -87,16 +88,16 @@ func TestSweep(t *testing.T) {
 				t.Parallel()
 				s := newSweep(t, kind, content)
 				for _, op := range operations {
-					points.Add(s.everyStep(op))
+					points.Add(everyPoint(s, op.name, interruptions, func(how interruption, step int) (string, bool) { return s.interrupt(op, how, step) }))
 				}
 			})
 		}
 	}
 }
 
-func newSweep(t *testing.T, kind rig.Kind, content string) *sweep {
+func newSweep(t *testing.T, kind rig.Kind, content string, flags ...string) *sweep {
 	t.Helper()
-	d := rig.NewDriver(t, kind.NewPool(t, sweepPool).With("growth-reserve=0"))
+	d := rig.NewDriver(t, kind.NewPool(t, sweepPool).With("growth-reserve=0"), flags...)
 	s := &sweep{T: t, d: d}
 	d.Binary, d.Env = faultyDriver.Path(), []string{"HEADROOM_FAULT=" + s.faultFile()}
 	s.v = foresee(t, d.Start(), d.Plan(content, smallest[content]))
@@ -111,31 +112,50 @@ func (s *sweep) fired() (string, bool) {
 	return strings.CutPrefix(string(text), "fired ")
 }
 
-// everyStep interrupts step 0, 1 and on, until the fault no longer fires. It returns the number of points.
-func (s *sweep) everyStep(op operation) (points int64) {
-	var steps []string
-	for _, how := range interruptions {
+// disarm returns the step at which the fault fired, if it has, and keeps it from firing later.
+func (s *sweep) disarm() (string, bool) {
+	// A step of the background may be writing the file just now.
+	step, fired := s.fired()
+	rig.Eventually(s, "the fault is gone", func() bool {
+		if late, firedLate := s.fired(); firedLate {
+			step, fired = late, true
+		}
+		return os.Remove(s.faultFile()) != nil
+	})
+	return step, fired
+}
+
+// everyPoint interrupts step 0, 1 and on, until the fault no longer fires. It returns the number of points.
+func everyPoint(s *sweep, operation string, ways []interruption, interrupt func(interruption, int) (string, bool)) (points int64) {
+	var (
+		steps []string
+		at    string
+	)
+	defer func() {
+		if s.Failed() {
+			s.Logf("that was %s, %s, of: %s", operation, at, strings.Join(steps, "; "))
+		}
+	}()
+	for _, how := range ways {
 		for step := 0; ; step++ {
-			name, fired := s.interrupt(op, how, step)
+			at = fmt.Sprintf("%+v, at step %d", how, step)
+			name, fired := interrupt(how, step)
 			if !fired {
-				require.Positive(s, step, "%s has no step to interrupt", op.name)
+				require.Positive(s, step, "%s has no step to interrupt", operation)
 				break
 			}
-			if points++; how == interruptions[0] {
-				steps = append(steps, strings.ReplaceAll(name, s.v.ID[len(s.v.ID)-32:], "KEY"))
+			if points++; how == ways[0] {
+				steps = append(steps, keys.ReplaceAllString(name, "KEY"))
 			}
 		}
 	}
-	s.Logf("%s: %s", op.name, strings.Join(steps, "; "))
+	s.Logf("%s: %s", operation, strings.Join(steps, "; "))
 	return points
 }
 
+var keys = regexp.MustCompile(`[0-9a-f]{32}`)
+
 func (s *sweep) interrupt(op operation, how interruption, step int) (name string, fired bool) {
-	defer func() {
-		if s.Failed() {
-			s.Logf("that was %s, %+v, at step %d (%s)", op.name, how, step, name)
-		}
-	}()
 	s.reach(op.from)
 	acknowledged := s.v.Size
 	var writer rig.Writer
@@ -151,8 +171,7 @@ func (s *sweep) interrupt(op operation, how interruption, step int) (name string
 	if err == nil && op.to == absent {
 		rig.Eventually(s, "the wipe ends or is interrupted", func() bool { _, fired := s.fired(); return fired || s.isEmpty() })
 	}
-	name, fired = s.fired()
-	require.NoError(s, os.Remove(s.faultFile()))
+	name, fired = s.disarm()
 	if err == nil {
 		// Success must be true, even if a fault was absorbed.
 		require.Equal(s, op.to, observe(s, s.v))

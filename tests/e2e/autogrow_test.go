@@ -13,6 +13,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
 	"github.com/headroom-csi/headroom/pkg/size"
+	"github.com/headroom-csi/headroom/tests/rig"
 	"github.com/headroom-csi/headroom/tests/scene"
 )
 
@@ -145,7 +146,7 @@ func TestOwnedClaimsAreLeftAlone(t *testing.T) {
 		class.Annotations = map[string]string{autogrow.LimitAnnotation: "1200Mi", autogrow.AtAnnotation: "50Gi"}
 	})
 	tf := newTofu(t, s, "class="+class)
-	scene.Must(tf.apply("1G"))(t)
+	rig.Must(tf.apply("1G"))(t)
 
 	// A real Helm release.
 	chart := t.TempDir()
@@ -153,13 +154,13 @@ func TestOwnedClaimsAreLeftAlone(t *testing.T) {
 		claim.Labels = map[string]string{"app.kubernetes.io/managed-by": "Helm"}
 	}
 	writeChart(t, chart, scene.ClaimOf("helm", class, "128Mi", helmLabel))
-	scene.Must(scene.Cluster.Run(s.Ctx, "helm", "install", "--namespace", s.Namespace, "app", chart))(t)
+	rig.Must(scene.Cluster.Run(s.Ctx, "helm", "install", "--namespace", s.Namespace, "app", chart))(t)
 
 	// The marks that the other owners leave on a claim.
 	marked := func(name, manager string, labels, annotations map[string]string) string {
 		claim := scene.ClaimOf(name, class, "128Mi")
 		claim.Labels, claim.Annotations = labels, annotations
-		scene.Must(scene.Client.CoreV1().PersistentVolumeClaims(s.Namespace).Create(s.Ctx, claim, meta.CreateOptions{FieldManager: manager}))(t)
+		rig.Must(scene.Client.CoreV1().PersistentVolumeClaims(s.Namespace).Create(s.Ctx, claim, meta.CreateOptions{FieldManager: manager}))(t)
 		return name
 	}
 	argo := map[string]string{"argocd.argoproj.io/tracking-id": "shop:/PersistentVolumeClaim:shop/argo"}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/tests/cluster"
+	"github.com/headroom-csi/headroom/tests/rig"
 	"github.com/headroom-csi/headroom/tests/scene"
 )
 
@@ -32,11 +33,11 @@ func TestDefaultClassThatComesLater(t *testing.T) {
 	require.Equal(t, core.ClaimPending, s.Claim(optedOut).Status.Phase)
 	require.Empty(t, *s.Claim(optedOut).Spec.StorageClassName)
 
-	class := scene.Must(scene.Client.StorageV1().StorageClasses().Get(s.Ctx, "headroom", meta.GetOptions{}))(t)
+	class := rig.Must(scene.Client.StorageV1().StorageClasses().Get(s.Ctx, "headroom", meta.GetOptions{}))(t)
 	s.Kubectl("delete", "storageclass", "headroom")
 	pod.RequireUndisturbed()
 	class.ResourceVersion, class.UID = "", ""
-	scene.Must(scene.Client.StorageV1().StorageClasses().Create(s.Ctx, class, meta.CreateOptions{}))(t)
+	rig.Must(scene.Client.StorageV1().StorageClasses().Create(s.Ctx, class, meta.CreateOptions{}))(t)
 	s.Eventually("admission knows the class again", func() bool { return s.TryRequest(classless, "512Mi") == nil })
 	s.AwaitCapacity("512Mi", classless)
 	pod.RequireSees("512Mi")
@@ -124,7 +125,7 @@ func TestFullDefaultPoolCausesNoDiskPressure(t *testing.T) {
 	s.AwaitEvent(claim, "the largest size that fits is ")
 	_, advice, _ := strings.Cut(strings.Join(s.Events(claim), " "), "the largest size that fits is ")
 	fits, _, _ := strings.Cut(advice, ";")
-	largest := scene.Must(size.Parse(fits))(t)
+	largest := rig.Must(size.Parse(fits))(t)
 	require.Greater(t, largest, cluster.RootDiskSize*6/10)
 	// The node's own logs keep growing meanwhile.
 	s.Grow(size.Format(largest-16*size.MiB), claim)

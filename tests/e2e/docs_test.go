@@ -10,6 +10,7 @@ import (
 
 	"github.com/headroom-csi/headroom/tests/docs"
 	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/rig"
 	"github.com/headroom-csi/headroom/tests/scene"
 )
 
@@ -19,10 +20,10 @@ func runDocumented(t *testing.T, s *scene.Scene, page, phrase string, variables 
 	cmd := scene.Cluster.Command(s.Ctx, "bash", "-euo", "pipefail", "-c", docs.Block(t, page, phrase))
 	// The test's namespace is the user's current one, except for Helm, which the docs leave in "default".
 	kubeconfig := filepath.Join(t.TempDir(), "kubeconfig")
-	require.NoError(t, os.WriteFile(kubeconfig, scene.Must(os.ReadFile(scene.Cluster.Kubeconfig()))(t), 0o600))
+	require.NoError(t, os.WriteFile(kubeconfig, rig.Must(os.ReadFile(scene.Cluster.Kubeconfig()))(t), 0o600))
 	s.Kubectl("--kubeconfig", kubeconfig, "config", "set-context", "--current", "--namespace", s.Namespace)
 	cmd.Env = append(append(cmd.Env, variables...), "KUBECONFIG="+kubeconfig, "HELM_NAMESPACE=default", "IMAGE=headroom", "TAG=latest")
-	return scene.Must(lab.Output(cmd))(t)
+	return rig.Must(lab.Output(cmd))(t)
 }
 
 func TestSmoke(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
 	"github.com/headroom-csi/headroom/tests/cluster"
+	"github.com/headroom-csi/headroom/tests/rig"
 	"github.com/headroom-csi/headroom/tests/scene"
 )
 
@@ -41,7 +42,7 @@ func TestDashboardAlertsAndDocsNameRealMetrics(t *testing.T) {
 
 	name, documented := regexp.MustCompile(`headroom_[a-z_]+`), ""
 	for _, file := range []string{cluster.Chart + "/files/alerts.yaml", cluster.Chart + "/files/dashboard.json", "docs/monitoring.md"} {
-		documented = string(scene.Must(os.ReadFile("../../" + file))(t))
+		documented = string(rig.Must(os.ReadFile("../../" + file))(t))
 		used := name.FindAllString(documented, -1)
 		require.NotEmpty(t, used)
 		for _, metric := range used {
@@ -57,7 +58,7 @@ func TestIdleDriverAsksTheAPIForNothing(t *testing.T) {
 	s := scene.New(t)
 	s.Run("writer", "", s.NewClaim("data", "headroom", "64Mi", limit("1Gi")))
 	requests := func() (count int) {
-		for line := range strings.Lines(string(scene.Must(os.ReadFile(scene.Cluster.AuditLog()))(t))) {
+		for line := range strings.Lines(string(rig.Must(os.ReadFile(scene.Cluster.AuditLog()))(t))) {
 			if strings.Contains(line, `"userAgent":"headroom/`) && !strings.Contains(line, `"verb":"watch"`) {
 				count++
 			}

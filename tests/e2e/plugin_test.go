@@ -29,6 +29,7 @@ import (
 	headroom "github.com/headroom-csi/headroom/pkg/plugin"
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/rig"
 	"github.com/headroom-csi/headroom/tests/scene"
 )
 
@@ -38,7 +39,7 @@ func pluginCommand(ctx context.Context, s *scene.Scene, args ...string) *exec.Cm
 
 func plugin(t *testing.T, s *scene.Scene, args ...string) string {
 	t.Helper()
-	return scene.Must(lab.Output(pluginCommand(s.Ctx, s, args...)))(t)
+	return rig.Must(lab.Output(pluginCommand(s.Ctx, s, args...)))(t)
 }
 
 func exitCode(err error) int {
@@ -81,7 +82,7 @@ func writeChart(t *testing.T, dir string, claim *core.PersistentVolumeClaim) {
 	claim.TypeMeta = meta.TypeMeta{APIVersion: "v1", Kind: "PersistentVolumeClaim"}
 	require.NoError(t, os.Mkdir(dir+"/templates", 0o700))
 	require.NoError(t, os.WriteFile(dir+"/Chart.yaml", []byte("{apiVersion: v2, name: app, version: 1.0.0}"), 0o600))
-	require.NoError(t, os.WriteFile(dir+"/templates/claim.yaml", scene.Must(json.Marshal(claim))(t), 0o600))
+	require.NoError(t, os.WriteFile(dir+"/templates/claim.yaml", rig.Must(json.Marshal(claim))(t), 0o600))
 }
 
 func TestStatusAndResize(t *testing.T) {
@@ -99,7 +100,7 @@ func TestStatusAndResize(t *testing.T) {
 	require.NotContains(t, shown, "\x1b")
 	require.Regexp(t, s.Namespace+` +data .* headroom-lvm +lvm +ext4 +pvc-`, plugin(t, s, "status", "-A", "-o", "wide"))
 	require.Contains(t, plugin(t, s, "status", "-o", "yaml"), "limit: 10737418240")
-	require.Contains(t, scene.Must(scene.Cluster.Run(s.Ctx, scene.Cluster.Plugin(), "__complete", "resize", "-n", s.Namespace, ""))(t), "pvc/wal\n")
+	require.Contains(t, rig.Must(scene.Cluster.Run(s.Ctx, scene.Cluster.Plugin(), "__complete", "resize", "-n", s.Namespace, ""))(t), "pvc/wal\n")
 
 	require.Contains(t, plugin(t, s, "resize", "pvc/data", "2Gi", "--dry-run"), "(dry run)")
 	require.ErrorContains(t, pluginFails(t, s, "resize", "pvc/data", "13Gi"), "the largest size that fits is 12Gi")
@@ -135,14 +136,14 @@ func TestStatusAndResize(t *testing.T) {
 // killAfter returns a kubeconfig that leads through a proxy, which calls kill once that many changes have been made.
 func killAfter(t *testing.T, changes int64, kill func()) string {
 	t.Helper()
-	config := scene.Must(clientcmd.BuildConfigFromFlags("", scene.Cluster.Kubeconfig()))(t)
+	config := rig.Must(clientcmd.BuildConfigFromFlags("", scene.Cluster.Kubeconfig()))(t)
 	config.NextProtos = []string{"http/1.1"}
-	proxy := httputil.NewSingleHostReverseProxy(scene.Must(url.Parse(config.Host))(t))
+	proxy := httputil.NewSingleHostReverseProxy(rig.Must(url.Parse(config.Host))(t))
 	var (
 		made atomic.Int64
 		once sync.Once
 	)
-	proxy.Transport, proxy.ModifyResponse = scene.Must(rest.TransportFor(config))(t), func(response *http.Response) error {
+	proxy.Transport, proxy.ModifyResponse = rig.Must(rest.TransportFor(config))(t), func(response *http.Response) error {
 		if response.Request.Method != http.MethodGet && response.StatusCode/100 == 2 && made.Add(1) >= changes {
 			once.Do(kill)
 			return errors.New("the caller is dead")
@@ -165,7 +166,7 @@ func TestResizeStatefulSet(t *testing.T) {
 	revision := s.Kubectl("get", "statefulset", "db", "--output=jsonpath={.status.updateRevision}")
 	requireResized := func(bytes int64) {
 		t.Helper()
-		sets := scene.Must(scene.Client.AppsV1().StatefulSets(s.Namespace).List(s.Ctx, meta.ListOptions{}))(t).Items
+		sets := rig.Must(scene.Client.AppsV1().StatefulSets(s.Namespace).List(s.Ctx, meta.ListOptions{}))(t).Items
 		require.Len(t, sets, 1)
 		require.Equal(t, bytes, autogrow.Request(&sets[0].Spec.VolumeClaimTemplates[0]))
 		for _, claim := range claims {
@@ -203,7 +204,7 @@ func TestResizeStatefulSet(t *testing.T) {
 	}
 
 	s.Kubectl("annotate", "statefulset", "db", "meta.helm.sh/release-name=db")
-	warned := scene.Must(pluginCommand(s.Ctx, s, "resize", "sts/db", "+10%", "--dry-run").CombinedOutput())(t)
+	warned := rig.Must(pluginCommand(s.Ctx, s, "resize", "sts/db", "+10%", "--dry-run").CombinedOutput())(t)
 	require.Contains(t, string(warned), "Warning: Helm manages statefulset/db")
 }
 
@@ -239,7 +240,7 @@ func TestDoctor(t *testing.T) {
 	output, err := lab.Output(pluginCommand(s.Ctx, s, "doctor"))
 	require.Equal(t, 2, exitCode(err))
 	_, fix, _ := strings.Cut(output, "its claims cannot grow\n  fix: ")
-	scene.Must(scene.Cluster.Run(s.Ctx, "sh", "-c", strings.Split(fix, "\n")[0]))(t)
+	rig.Must(scene.Cluster.Run(s.Ctx, "sh", "-c", strings.Split(fix, "\n")[0]))(t)
 	require.Empty(t, findings(t, s, "ClassWithoutExpansion"))
 }
 
@@ -268,7 +269,7 @@ func TestOrphansAndAdoptionInANewCluster(t *testing.T) {
 	require.Len(t, logicalVolumes(s, node1, "junk"), 1)
 	typed := pluginCommand(s.Ctx, s, "orphans", "--delete", junk.Name)
 	typed.Stdin = strings.NewReader(junk.Name + "\n")
-	scene.Must(lab.Output(typed))(t)
+	rig.Must(lab.Output(typed))(t)
 	require.Empty(t, logicalVolumes(s, node1, "junk"))
 
 	runDocumented(t, s, "docs/recovery.md", "headroom adopt", "NODE="+node1)

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/headroom-csi/headroom/tests/cluster"
+	"github.com/headroom-csi/headroom/tests/rig"
 	"github.com/headroom-csi/headroom/tests/scene"
 )
 
@@ -89,11 +90,11 @@ func TestUninstallKeepsDataAndPlainManifestsWork(t *testing.T) {
 	awaitGone()
 	pod.RequireUndisturbed()
 
-	scene.Must(scene.Cluster.Run(s.Ctx, "kubectl", "apply", "-k", "deploy/kubernetes/manifests"))(t)
+	rig.Must(scene.Cluster.Run(s.Ctx, "kubectl", "apply", "-k", "deploy/kubernetes/manifests"))(t)
 	require.NoError(t, scene.Cluster.AwaitDriver(s.Ctx))
 	s.Grow("256Mi", loop)
 	s.Volume(s.NewClaim("new", s.Class("headroom", "immediate", scene.Immediate), "16Mi"))
-	scene.Must(scene.Cluster.Run(s.Ctx, "kubectl", "delete", "-k", "deploy/kubernetes/manifests"))(t)
+	rig.Must(scene.Cluster.Run(s.Ctx, "kubectl", "delete", "-k", "deploy/kubernetes/manifests"))(t)
 	awaitGone()
 
 	runDocumented(t, s, "README.md", "helm install")

@@ -12,6 +12,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/router"
 	"github.com/headroom-csi/headroom/tests/cluster"
+	"github.com/headroom-csi/headroom/tests/rig"
 	"github.com/headroom-csi/headroom/tests/scene"
 )
 
@@ -19,7 +20,7 @@ import (
 func forward(t *testing.T) (address string) {
 	t.Helper()
 	cmd := scene.Cluster.Command(t.Context(), "kubectl", "--namespace", cluster.Namespace, "port-forward", "headroom-controller-0", ":9810")
-	output := scene.Must(cmd.StdoutPipe())(t)
+	output := rig.Must(cmd.StdoutPipe())(t)
 	require.NoError(t, cmd.Start())
 	t.Cleanup(func() { _ = cmd.Wait() })
 	_, err := fmt.Fscanf(bufio.NewReader(output), "Forwarding from %s", &address)
@@ -64,7 +65,7 @@ func TestNodeRefusesAnotherCertificateUntilTheKeyIsRotated(t *testing.T) {
 	node := s.NodeOf(claim)
 	other, _, err := router.NewKey()
 	require.NoError(t, err)
-	patch := scene.Must(json.Marshal(core.ConfigMap{Data: map[string]string{core.TLSCertKey: string(other)}}))(t)
+	patch := rig.Must(json.Marshal(core.ConfigMap{Data: map[string]string{core.TLSCertKey: string(other)}}))(t)
 	s.Driver("patch", "configmap", router.CertificateConfigMap, "--patch", string(patch))
 	s.Driver("delete", "pod", s.NodePod(node))
 	require.NoError(t, scene.Cluster.AwaitDriver(s.Ctx))
@@ -98,7 +99,7 @@ func TestLeastPrivilege(t *testing.T) {
 
 	// The controller must pass the strictest Pod Security level, and the node pods only fail it.
 	cmd := scene.Cluster.Command(s.Ctx, "kubectl", "label", "--dry-run=server", "--overwrite", "namespace", cluster.Namespace, "pod-security.kubernetes.io/enforce=restricted")
-	warnings := string(scene.Must(cmd.CombinedOutput())(t))
+	warnings := string(rig.Must(cmd.CombinedOutput())(t))
 	require.Contains(t, warnings, "headroom-node")
 	require.NotContains(t, warnings, "headroom-controller")
 	for _, container := range []string{"headroom", "provisioner", "resizer"} {

@@ -8,6 +8,7 @@ import (
 	storage "k8s.io/api/storage/v1"
 
 	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/rig"
 	"github.com/headroom-csi/headroom/tests/scene"
 )
 
@@ -25,10 +26,10 @@ func newTofu(t *testing.T, s *scene.Scene, variables ...string) tofu {
 	providers, err := filepath.Glob(scene.Cluster.Tools + "/plugins/*/hashicorp")
 	require.NoError(t, err)
 	require.Len(t, providers, 1)
-	scene.Must(scene.Cluster.Run(s.Ctx, "cp", "deploy/kubernetes/examples/terraform/main.tf", tf.dir))(t)
-	scene.Must(scene.Cluster.Run(s.Ctx, "mkdir", "-p", tf.dir+"/plugins/registry.opentofu.org"))(t)
-	scene.Must(scene.Cluster.Run(s.Ctx, "cp", "-rs", providers[0], tf.dir+"/plugins/registry.opentofu.org/"))(t)
-	scene.Must(tf.run("", "init", "-plugin-dir=plugins"))(t)
+	rig.Must(scene.Cluster.Run(s.Ctx, "cp", "deploy/kubernetes/examples/terraform/main.tf", tf.dir))(t)
+	rig.Must(scene.Cluster.Run(s.Ctx, "mkdir", "-p", tf.dir+"/plugins/registry.opentofu.org"))(t)
+	rig.Must(scene.Cluster.Run(s.Ctx, "cp", "-rs", providers[0], tf.dir+"/plugins/registry.opentofu.org/"))(t)
+	rig.Must(tf.run("", "init", "-plugin-dir=plugins"))(t)
 	return tf
 }
 
@@ -45,7 +46,7 @@ func (tf tofu) apply(size string) (string, error) { return tf.run(size, "apply",
 
 func (tf tofu) requireEmptyPlan(t *testing.T, size string) {
 	t.Helper()
-	require.Contains(t, scene.Must(tf.run(size, "plan", "-detailed-exitcode"))(t), "No changes")
+	require.Contains(t, rig.Must(tf.run(size, "plan", "-detailed-exitcode"))(t), "No changes")
 }
 
 func TestTerraformGrowsInPlace(t *testing.T) {
@@ -63,7 +64,7 @@ func TestTerraformGrowsInPlace(t *testing.T) {
 				s.Eventually("the pool is empty", func() bool { return s.Capacity("headroom-lvm", node2) > 21<<30 })
 				s.Volume(s.NewClaim("filler", s.Class("headroom-lvm", "filler", scene.Immediate), "21Gi", scene.Block))
 			}
-			scene.Must(tf.apply("1G"))(t)
+			rig.Must(tf.apply("1G"))(t)
 			if name == "immediate" {
 				require.EqualValues(t, "Bound", s.Claim("data").Status.Phase)
 				require.Equal(t, node1, s.NodeOf("data"))
@@ -71,7 +72,7 @@ func TestTerraformGrowsInPlace(t *testing.T) {
 			pod, uid := s.Run("writer", "", "data"), s.Claim("data").UID
 			tf.requireEmptyPlan(t, "1G")
 
-			require.Contains(t, scene.Must(tf.apply("2G"))(t), "0 added, 1 changed, 0 destroyed")
+			require.Contains(t, rig.Must(tf.apply("2G"))(t), "0 added, 1 changed, 0 destroyed")
 			s.AwaitCapacity("2G", "data")
 			require.Equal(t, uid, s.Claim("data").UID)
 			pod.RequireSees("2G")
@@ -87,7 +88,7 @@ func TestTerraformGrowsInPlace(t *testing.T) {
 func TestTerraformOnAClassWithoutExpansion(t *testing.T) {
 	s := scene.New(t)
 	tf := newTofu(t, s, "class="+s.Class("headroom", "fixed", func(class *storage.StorageClass) { class.AllowVolumeExpansion = nil }))
-	scene.Must(tf.apply("1G"))(t)
+	rig.Must(tf.apply("1G"))(t)
 	pod, uid := s.Run("writer", "", "data"), s.Claim("data").UID
 	_, err := tf.apply("2G")
 	require.ErrorContains(t, err, "forbidden")

@@ -77,6 +77,6 @@ func prepareGuest(modules string) error {
 		return err
 	}
 	// A kernel may have any of these built in, or under another name. What is really missing fails later.
-	_, _ = Command(context.Background(), "modprobe", "-a", "crc32c_generic", "ext4", "xfs", "loop", "dm_mod", "dm_thin_pool")
+	_, _ = Command(context.Background(), "modprobe", "-a", "crc32c_generic", "ext4", "xfs", "loop", "dm_mod", "dm_thin_pool", "dm_snapshot")
 	return MountAt(GuestScratch, "/dev/vda", "ext4", "noinit_itable")
 }

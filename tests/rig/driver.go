@@ -2,6 +2,7 @@ package rig
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -52,6 +53,8 @@ type Driver struct {
 	Dir string
 	// Pool is the pool named "default".
 	Pool *Pool
+	// Topology, if set, is where new volumes must be.
+	Topology *csi.Topology
 
 	t      T
 	cmd    *exec.Cmd
@@ -142,10 +145,26 @@ func (d *Driver) Exited() bool {
 	}
 }
 
+// Send sends a signal.
+func (d *Driver) Send(signal syscall.Signal) { _ = d.cmd.Process.Signal(signal) }
+
+// KillWithChildren is Kill as the end of a container does it: the commands that the driver runs die too.
+func (d *Driver) KillWithChildren() {
+	lists, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", d.cmd.Process.Pid))
+	d.Send(syscall.SIGSTOP)
+	for _, list := range lists {
+		text, _ := os.ReadFile(list)
+		for _, child := range strings.Fields(string(text)) {
+			_ = syscall.Kill(Must(strconv.Atoi(child))(d.t), syscall.SIGKILL)
+		}
+	}
+	d.Kill()
+}
+
 // Signal sends a signal, waits for the process to end, and returns its exit code.
 func (d *Driver) Signal(signal syscall.Signal) int {
 	d.t.Helper()
-	_ = d.cmd.Process.Signal(signal)
+	d.Send(signal)
 	Eventually(d.t, "the driver exits", d.Exited)
 	return d.cmd.ProcessState.ExitCode()
 }

@@ -28,6 +28,8 @@ type T interface {
 type Kind struct {
 	Name      string
 	LVM, Thin bool
+	// Host is the filesystem under a loop pool, where that matters.
+	Host string
 }
 
 // The kinds of pool.
@@ -37,6 +39,12 @@ var (
 	ThickLVM  = Kind{Name: "thick-lvm", LVM: true}
 	ThinLVM   = Kind{Name: "thin-lvm", LVM: true, Thin: true}
 	Kinds     = []Kind{ThickLoop, ThinLoop, ThickLVM, ThinLVM}
+
+	FreezeLoop     = Kind{Name: "thick-loop-on-ext4", Host: Ext4}
+	ThinFreezeLoop = Kind{Name: "thin-loop-on-ext4", Thin: true, Host: Ext4}
+	ReflinkLoop    = Kind{Name: "thick-loop-on-xfs", Host: XFS}
+	// CopyKinds has a kind for each way of taking a snapshot.
+	CopyKinds = []Kind{FreezeLoop, ThinFreezeLoop, ReflinkLoop, ThickLVM, ThinLVM}
 )
 
 // What a volume can hold.
@@ -57,6 +65,18 @@ func (k Kind) Need(contents ...string) (need lab.Need) {
 		}
 	}
 	return need
+}
+
+// CopiesLive reports whether a volume of that content can be copied while it is published.
+func (k Kind) CopiesLive(content string) bool { return k.Host != Ext4 || content != Block }
+
+// Must turns a call's results into its value: Must(call())(t).
+func Must[V any](value V, err error) func(T) V {
+	return func(t T) V {
+		t.Helper()
+		require.NoError(t, err)
+		return value
+	}
 }
 
 // Dir makes a directory. When the test ends, it goes, with its mounts and the devices on its files.
@@ -121,6 +141,9 @@ const ThinPool = "thin"
 func (k Kind) NewPool(t T, bytes int64) *Pool {
 	t.Helper()
 	dir := Dir(t)
+	if k.Host != "" {
+		dir = HostFilesystem(t, k.Host, 2*bytes+2*size.GiB)
+	}
 	if !k.LVM {
 		return k.LoopPool(dir, fmt.Sprint("size=", bytes))
 	}

@@ -34,6 +34,7 @@ type Volume struct {
 	// Size is the last that the driver acknowledged, or before that the size to ask for.
 	Size            int64
 	Capability      *csi.VolumeCapability
+	Source          *csi.VolumeContentSource
 	Parameters      map[string]string
 	Staging, Target string
 	Context         context.Context //nolint:containedctx // Lets a test cancel any of the calls.
@@ -41,9 +42,11 @@ type Volume struct {
 	d *Driver
 }
 
+func randomName() string { return rand.Text()[:10] }
+
 // Plan describes a volume without creating it.
 func (d *Driver) Plan(content string, bytes int64) *Volume {
-	name := "pvc-" + rand.Text()[:10]
+	name := "pvc-" + randomName()
 	return &Volume{
 		d: d, Name: name, Content: content, Size: bytes, Capability: Capability(content), Context: context.Background(),
 		// The spaces keep every test honest about paths.
@@ -54,17 +57,19 @@ func (d *Driver) Plan(content string, bytes int64) *Volume {
 // Create creates a volume in the default pool.
 func (d *Driver) Create(content string, bytes int64) *Volume {
 	d.t.Helper()
-	v := d.Plan(content, bytes)
-	require.NoError(d.t, v.Create())
-	return v
+	return d.Plan(content, bytes).Made()
 }
 
 // CreateRequest returns what Create sends.
 func (v *Volume) CreateRequest() *csi.CreateVolumeRequest {
-	return &csi.CreateVolumeRequest{
+	request := &csi.CreateVolumeRequest{
 		Name: v.Name, CapacityRange: &csi.CapacityRange{RequiredBytes: v.Size},
-		VolumeCapabilities: []*csi.VolumeCapability{v.Capability}, Parameters: v.Parameters,
+		VolumeCapabilities: []*csi.VolumeCapability{v.Capability}, Parameters: v.Parameters, VolumeContentSource: v.Source,
 	}
+	if v.d.Topology != nil {
+		request.AccessibilityRequirements = &csi.TopologyRequirement{Requisite: []*csi.Topology{v.d.Topology}}
+	}
+	return request
 }
 
 // Create calls CreateVolume.

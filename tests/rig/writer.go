@@ -1,7 +1,9 @@
 package rig
 
 import (
+	"bytes"
 	"errors"
+	"io"
 	"os"
 	"time"
 
@@ -64,4 +66,17 @@ func RequireRecords(t T, path string, count int64) {
 	found, err := records.Count(path)
 	require.NoError(t, err)
 	require.GreaterOrEqual(t, found, count, "records in %s", path)
+}
+
+// RequirePrefix checks that the disk holds at least that many records, and after the last right one
+// nothing but zeros, apart from one record that may be half written. It returns how many are right.
+func RequirePrefix(t T, path string, count int64) int64 {
+	t.Helper()
+	found := Must(records.Count(path))(t)
+	require.GreaterOrEqual(t, found, count, "records in %s", path)
+	file := Must(os.Open(path))(t)
+	defer file.Close()
+	rest := Must(io.ReadAll(io.NewSectionReader(file, (found+1)*records.Size, 16<<20)))(t)
+	require.True(t, bytes.Equal(rest, make([]byte, len(rest))), "%s has data after record %d, which is wrong", path, found)
+	return found
 }

@@ -21,7 +21,7 @@ import (
 func TestMain(m *testing.M) { lab.Main(m, lab.Driver) }
 
 // unadvertised matches the specs of the capabilities that the driver does not claim. No other may be skipped.
-var unadvertised = regexp.MustCompile(`(?i)snapshot|source volume|attribute class|ModifyVolume|Controller(Unp|P)ublishVolume|volume lifecycle|(List|Storage)\w*Health|GroupController|get_?node_?info`)
+var unadvertised = regexp.MustCompile(`(?i)snapshot with accessibility|attribute class|ModifyVolume|Controller(Unp|P)ublishVolume|volume lifecycle|(List|Storage)\w*Health|GroupController|get_?node_?info`)
 
 func TestSanity(t *testing.T) {
 	var drivers []*rig.Driver

@@ -10,17 +10,19 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/headroom-csi/headroom/tests/rig"
 )
 
 // Class makes a copy of an installed class, with changes, until the test ends. It returns the copy's name.
 func (s *Scene) Class(like, suffix string, changes ...func(*storage.StorageClass)) string {
 	s.t.Helper()
-	class := Must(Client.StorageV1().StorageClasses().Get(s.Ctx, like, meta.GetOptions{}))(s.t)
+	class := rig.Must(Client.StorageV1().StorageClasses().Get(s.Ctx, like, meta.GetOptions{}))(s.t)
 	class.ObjectMeta = meta.ObjectMeta{Name: s.Namespace + "-" + like + "-" + suffix}
 	for _, change := range changes {
 		change(class)
 	}
-	Must(Client.StorageV1().StorageClasses().Create(s.Ctx, class, meta.CreateOptions{}))(s.t)
+	rig.Must(Client.StorageV1().StorageClasses().Create(s.Ctx, class, meta.CreateOptions{}))(s.t)
 	s.t.Cleanup(func() { s.Kubectl("delete", "storageclass", class.Name, "--ignore-not-found") })
 	return class.Name
 }
@@ -61,14 +63,14 @@ func ClaimOf(name, class, size string, changes ...ClaimChange) *core.PersistentV
 // NewClaim makes a claim and returns its name.
 func (s *Scene) NewClaim(name, class, size string, changes ...ClaimChange) string {
 	s.t.Helper()
-	Must(Client.CoreV1().PersistentVolumeClaims(s.Namespace).Create(s.Ctx, ClaimOf(name, class, size, changes...), meta.CreateOptions{}))(s.t)
+	rig.Must(Client.CoreV1().PersistentVolumeClaims(s.Namespace).Create(s.Ctx, ClaimOf(name, class, size, changes...), meta.CreateOptions{}))(s.t)
 	return name
 }
 
 // Claim reads a claim.
 func (s *Scene) Claim(name string) *core.PersistentVolumeClaim {
 	s.t.Helper()
-	return Must(Client.CoreV1().PersistentVolumeClaims(s.Namespace).Get(s.Ctx, name, meta.GetOptions{}))(s.t)
+	return rig.Must(Client.CoreV1().PersistentVolumeClaims(s.Namespace).Get(s.Ctx, name, meta.GetOptions{}))(s.t)
 }
 
 // TryRequest sets a claim's size.
@@ -108,7 +110,7 @@ func (s *Scene) Grow(size string, names ...string) {
 func (s *Scene) Volume(claim string) *core.PersistentVolume {
 	s.t.Helper()
 	s.Eventually(claim+" is bound", func() bool { return s.Claim(claim).Status.Phase == core.ClaimBound })
-	return Must(Client.CoreV1().PersistentVolumes().Get(s.Ctx, s.Claim(claim).Spec.VolumeName, meta.GetOptions{}))(s.t)
+	return rig.Must(Client.CoreV1().PersistentVolumes().Get(s.Ctx, s.Claim(claim).Spec.VolumeName, meta.GetOptions{}))(s.t)
 }
 
 // NodeOf returns the node that holds a claim's volume.
@@ -120,7 +122,7 @@ func (s *Scene) NodeOf(claim string) string {
 // Capacity returns the room that is published for a class on a node, or -1.
 func (s *Scene) Capacity(class, node string) int64 {
 	s.t.Helper()
-	for _, one := range Must(Client.StorageV1().CSIStorageCapacities("").List(s.Ctx, meta.ListOptions{}))(s.t).Items {
+	for _, one := range rig.Must(Client.StorageV1().CSIStorageCapacities("").List(s.Ctx, meta.ListOptions{}))(s.t).Items {
 		if one.StorageClassName == class && one.NodeTopology.MatchLabels["headroom-csi.io/node"] == node {
 			return one.Capacity.Value()
 		}
@@ -132,7 +134,7 @@ func (s *Scene) Capacity(class, node string) int64 {
 func (s *Scene) WatchClaims(see func(*core.PersistentVolumeClaim)) {
 	s.t.Helper()
 	// Without a version, the watch can time out waiting for an etcd that sends no progress.
-	watch := Must(Client.CoreV1().PersistentVolumeClaims(s.Namespace).Watch(s.t.Context(), meta.ListOptions{ResourceVersion: "0"}))(s.t)
+	watch := rig.Must(Client.CoreV1().PersistentVolumeClaims(s.Namespace).Watch(s.t.Context(), meta.ListOptions{ResourceVersion: "0"}))(s.t)
 	var watching sync.WaitGroup
 	s.t.Cleanup(watching.Wait)
 	watching.Go(func() {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/headroom-csi/headroom/tests/cluster"
 	"github.com/headroom-csi/headroom/tests/records"
+	"github.com/headroom-csi/headroom/tests/rig"
 )
 
 // Pod is a running pod that writes records to each of its volumes, which are named as their claims.
@@ -50,7 +51,7 @@ func (s *Scene) PodSpec(node string, claims ...string) core.PodSpec {
 // NewPod makes a pod, and does not wait for it.
 func (s *Scene) NewPod(name string, spec core.PodSpec) {
 	s.t.Helper()
-	Must(Client.CoreV1().Pods(s.Namespace).Create(s.Ctx, &core.Pod{ObjectMeta: meta.ObjectMeta{Name: name}, Spec: spec}, meta.CreateOptions{}))(s.t)
+	rig.Must(Client.CoreV1().Pods(s.Namespace).Create(s.Ctx, &core.Pod{ObjectMeta: meta.ObjectMeta{Name: name}, Spec: spec}, meta.CreateOptions{}))(s.t)
 }
 
 // Run makes a writing pod and waits until it writes.
@@ -80,7 +81,7 @@ func (s *Scene) StatefulSet(name string, replicas int32, template *core.Persiste
 	s.t.Helper()
 	labels, spec := map[string]string{"app": name}, s.PodSpec("")
 	spec.Containers[0].VolumeMounts = []core.VolumeMount{{Name: "data", MountPath: "/volumes/data"}}
-	Must(Client.AppsV1().StatefulSets(s.Namespace).Create(s.Ctx, &apps.StatefulSet{ObjectMeta: meta.ObjectMeta{Name: name}, Spec: apps.StatefulSetSpec{
+	rig.Must(Client.AppsV1().StatefulSets(s.Namespace).Create(s.Ctx, &apps.StatefulSet{ObjectMeta: meta.ObjectMeta{Name: name}, Spec: apps.StatefulSetSpec{
 		Replicas: &replicas, PodManagementPolicy: apps.ParallelPodManagement, Selector: &meta.LabelSelector{MatchLabels: labels},
 		Template:             core.PodTemplateSpec{ObjectMeta: meta.ObjectMeta{Labels: labels}, Spec: spec},
 		VolumeClaimTemplates: []core.PersistentVolumeClaim{*template},
@@ -93,7 +94,7 @@ func (s *Scene) StatefulSet(name string, replicas int32, template *core.Persiste
 
 func (p *Pod) read() *core.Pod {
 	p.s.t.Helper()
-	return Must(Client.CoreV1().Pods(p.s.Namespace).Get(p.s.Ctx, p.Name, meta.GetOptions{}))(p.s.t)
+	return rig.Must(Client.CoreV1().Pods(p.s.Namespace).Get(p.s.Ctx, p.Name, meta.GetOptions{}))(p.s.t)
 }
 
 // Try asks the workload to do something with a volume.
@@ -114,7 +115,7 @@ func (p *Pod) Try(volume, action string, numbers map[string]int64) (state record
 // State returns a volume's state, and requires that every acknowledged record is right.
 func (p *Pod) State(volume string) records.State {
 	p.s.t.Helper()
-	state := Must(p.Try(volume, "state", nil))(p.s.t)
+	state := rig.Must(p.Try(volume, "state", nil))(p.s.t)
 	require.GreaterOrEqual(p.s.t, state.Readable, state.Acknowledged, "records of %s", volume)
 	return state
 }
@@ -122,7 +123,7 @@ func (p *Pod) State(volume string) records.State {
 // AwaitAbove waits, inside the pod, until it sees more than that many bytes.
 func (p *Pod) AwaitAbove(volume string, bytes int64) int64 {
 	p.s.t.Helper()
-	return Must(p.Try(volume, "await", map[string]int64{"above": bytes}))(p.s.t).Size
+	return rig.Must(p.Try(volume, "await", map[string]int64{"above": bytes}))(p.s.t).Size
 }
 
 // Fill writes files of that many bytes each, as fast as the pod can.

@@ -20,6 +20,7 @@ import (
 
 	"github.com/headroom-csi/headroom/tests/cluster"
 	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/rig"
 )
 
 // Patience is how long a test waits for the cluster.
@@ -102,7 +103,7 @@ func New(t testing.TB) *Scene {
 		}
 		s.Kubectl("delete", "statefulset,pod,pvc", "--all", "--wait=false")
 		s.Eventually("the test's volumes are deleted", func() bool {
-			volumes := Must(Client.CoreV1().PersistentVolumes().List(s.Ctx, meta.ListOptions{}))(t)
+			volumes := rig.Must(Client.CoreV1().PersistentVolumes().List(s.Ctx, meta.ListOptions{}))(t)
 			return !slices.ContainsFunc(volumes.Items, func(v core.PersistentVolume) bool {
 				return v.Spec.ClaimRef != nil && v.Spec.ClaimRef.Namespace == s.Namespace
 			})
@@ -114,15 +115,6 @@ func New(t testing.TB) *Scene {
 		return err == nil
 	})
 	return s
-}
-
-// Must turns a call's results into its value: Must(call())(t).
-func Must[T any](value T, err error) func(testing.TB) T {
-	return func(t testing.TB) T {
-		t.Helper()
-		require.NoError(t, err)
-		return value
-	}
 }
 
 // Eventually waits until a condition holds.
@@ -141,7 +133,7 @@ func (s *Scene) Try(args ...string) (string, error) {
 // Kubectl is Try for a command that must succeed.
 func (s *Scene) Kubectl(args ...string) string {
 	s.t.Helper()
-	return strings.TrimSpace(Must(s.Try(args...))(s.t))
+	return strings.TrimSpace(rig.Must(s.Try(args...))(s.t))
 }
 
 // Driver runs kubectl in the driver's namespace.
@@ -153,7 +145,7 @@ func (s *Scene) Driver(args ...string) string {
 // OnNode runs a program on a node.
 func (s *Scene) OnNode(node string, args ...string) string {
 	s.t.Helper()
-	return strings.TrimSpace(Must(Cluster.OnNode(s.Ctx, node, args...))(s.t))
+	return strings.TrimSpace(rig.Must(Cluster.OnNode(s.Ctx, node, args...))(s.t))
 }
 
 // NodePod returns the name of the driver's pod on a node.
@@ -172,7 +164,7 @@ func (s *Scene) Upgrade(flags ...string) {
 // Events returns an object's events, each as "Reason: message".
 func (s *Scene) Events(name string) (events []string) {
 	s.t.Helper()
-	for _, event := range Must(Client.CoreV1().Events(s.Namespace).List(s.Ctx, meta.ListOptions{FieldSelector: "involvedObject.name=" + name}))(s.t).Items {
+	for _, event := range rig.Must(Client.CoreV1().Events(s.Namespace).List(s.Ctx, meta.ListOptions{FieldSelector: "involvedObject.name=" + name}))(s.t).Items {
 		events = append(events, event.Reason+": "+event.Message)
 	}
 	return events

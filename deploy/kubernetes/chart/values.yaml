@@ -10,6 +10,7 @@ imagePullSecrets: []
 sidecarImages:
   provisioner: registry.k8s.io/sig-storage/csi-provisioner:v6.4.1
   resizer: registry.k8s.io/sig-storage/csi-resizer:v2.3.1
+  snapshotter: registry.k8s.io/sig-storage/csi-snapshotter:v8.7.1
   registrar: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.18.1
 
 # The pools of every node that is in no group. The settings are those of docs/pools.md.
@@ -34,6 +35,17 @@ storageClasses:
     # volumeBindingMode: WaitForFirstConsumer
     # mountOptions: []
     # annotations: {}
+
+# auto runs the snapshotter if the cluster has the snapshot CRDs; or true, or false.
+snapshots: auto
+# These are made only where the CRDs are.
+snapshotClasses:
+  - name: headroom
+    # default: false
+    # deletionPolicy: Delete
+    # labels: {}
+# The longest that a snapshot may hold a volume's writes, in a loop pool without reflinks.
+freezeLimit: 10s
 
 # one-step, or two-phase to leave the filesystem to kubelet.
 expansion: one-step

@@ -67,6 +67,10 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [list, watch]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, list, watch]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, watch, update]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, update, patch]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [update, patch]}
 ---
 # Source: headroom/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -209,6 +213,7 @@ spec:
             - --endpoint=unix:///csi/csi.sock
             - "--state-dir=/var/lib/kubelet/plugins/headroom-csi.io/state"
             - --expansion=one-step
+            - --freeze-limit=10s
             - --log-level=info
             - --controller=headroom-controller-0.headroom-controller.headroom-system.svc:9810
             - --controller=headroom-controller-1.headroom-controller.headroom-system.svc:9810
@@ -226,6 +231,19 @@ spec:
             - {name: dev, mountPath: /dev}
             - {name: token, mountPath: /run/headroom, readOnly: true}
             - {name: pool-0, mountPath: "/var/lib/headroom", mountPropagation: HostToContainer}
+        # It lets applications go on if the driver dies, or cannot start again, while it holds their writes.
+        - name: watchdog
+          image: "headroom:latest"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          args:
+            - watchdog
+            - "--state-dir=/var/lib/kubelet/plugins/headroom-csi.io/state"
+            - "--pool=dir=/var/lib/headroom,name=default,type=loop"
+          resources: {"requests":{"cpu":"5m","memory":"32Mi"}}
+          securityContext: {privileged: true, runAsUser: 0}
+          volumeMounts:
+            - {name: plugins, mountPath: "/var/lib/kubelet/plugins", mountPropagation: HostToContainer}
         - name: registrar
           image: "registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.18.1"
           imagePullPolicy: IfNotPresent
@@ -386,6 +404,31 @@ spec:
             - --retry-interval-max=15s
             - --handle-volume-inuse-error=false
             - --workers=100
+          volumeMounts:
+            - {name: socket, mountPath: /csi}
+        - name: snapshotter
+          image: "registry.k8s.io/sig-storage/csi-snapshotter:v8.7.1"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {"requests":{"cpu":"5m","memory":"32Mi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          args:
+            - --csi-address=/csi/csi.sock
+            - --leader-election
+            - --leader-election-retry-period=2s
+            - --feature-gates=ReleaseLeaderElectionOnExit=true
+            - --timeout=60s
+            # The defaults are 5 requests a second, and five minutes until a refused call is repeated.
+            - --kube-api-qps=100
+            - --kube-api-burst=200
+            - --retry-interval-start=250ms
+            - --retry-interval-max=15s
+            - --feature-gates=CSIVolumeGroupSnapshot=false
+            - --extra-create-metadata
+            - --worker-threads=50
           volumeMounts:
             - {name: socket, mountPath: /csi}
       volumes:

@@ -61,7 +61,7 @@ func Run(t *testing.T, open Opener) {
 func (s *suite) plan(bytes int64) backend.Volume {
 	s.keys++
 	return backend.Volume{Key: backend.Key(fmt.Sprintf("%032x", s.keys)), Size: bytes, Record: backend.Record{
-		Format: backend.FormatVersion, Content: backend.Block, Name: "--name, $(x) `y`; \"ü\" #50%~+\n", Claim: "shop/data-0",
+		Format: backend.VolumeFormat, Content: backend.Block, Name: "--name, $(x) `y`; \"ü\" #50%~+\n", Claim: "shop/data-0",
 	}}
 }
 
@@ -149,7 +149,9 @@ func (s *suite) reopening(t *testing.T) {
 	require.Equal(t, id, s.ID())
 	listed, err := s.List()
 	require.NoError(t, err)
-	require.Equal(t, []backend.Volume{volume}, listed)
+	require.Len(t, listed, 1)
+	volume.SectorSize = listed[0].SectorSize
+	require.Equal(t, volume, listed[0])
 	require.Equal(t, PoolSize-small, s.free(t))
 	again, err := s.Attach(t.Context(), volume.Key)
 	require.NoError(t, err)

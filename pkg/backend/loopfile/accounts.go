@@ -65,13 +65,14 @@ func (a *accounts) keys() []backend.Key {
 }
 
 // measure calls stat under the lock, so that an older look never replaces a newer one.
-func (a *accounts) measure(key backend.Key, stat func() (fs.FileInfo, error)) {
+// At most own of the image's blocks are its own.
+func (a *accounts) measure(key backend.Key, own int64, stat func() (fs.FileInfo, error)) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	before, now := a.volumes[key], usage{}
 	switch info, err := stat(); {
 	case err == nil:
-		now = usage{info.Size(), allocated(info)}
+		now = usage{info.Size(), min(own, allocated(info))}
 		a.volumes[key] = now
 	case errors.Is(err, os.ErrNotExist):
 		delete(a.volumes, key)

@@ -59,7 +59,7 @@ func (p *Pool) Attach(_ context.Context, key backend.Key) (sys.Device, error) {
 	}
 	// An image from a thin pool, or restored from a backup, has holes to fill.
 	if !p.config.Thin && allocated(info) < info.Size() {
-		if err := p.extend(image, 0, info.Size()); err != nil {
+		if err := p.fillHoles(image, info.Size()); err != nil {
 			slog.Warn("a thick volume is not fully allocated", "key", key, "error", err)
 		}
 		p.account(key)

@@ -1,6 +1,7 @@
 package loopfile
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,19 +17,25 @@ type draft struct {
 	volume backend.Volume
 	dir    string
 	image  *os.File
+	// shared says that the image is a reflink.
+	shared bool
 }
 
 // Allocate implements backend.Backend.
 func (p *Pool) Allocate(ctx context.Context, volume backend.Volume) (backend.Draft, error) {
+	return p.newDraft(ctx, volume, func(d *draft) error { return p.extend(d.image, 0, volume.Size) })
+}
+
+func (p *Pool) newDraft(ctx context.Context, volume backend.Volume, fill func(*draft) error) (backend.Draft, error) {
 	d := &draft{pool: p, volume: volume, dir: volumeDir(volume.Key) + draftSuffix}
-	if err := d.allocate(); err != nil {
+	if err := d.allocate(fill); err != nil {
 		return nil, errors.Join(err, d.Abandon(ctx))
 	}
 	p.account(volume.Key)
 	return d, nil
 }
 
-func (d *draft) allocate() error {
+func (d *draft) allocate(fill func(*draft) error) error {
 	root := d.pool.root
 	if err := d.pool.removeAll(d.dir); err != nil {
 		return err
@@ -42,25 +49,36 @@ func (d *draft) allocate() error {
 	if err != nil {
 		return err
 	}
-	return d.pool.extend(d.image, 0, d.volume.Size)
+	return fill(d)
 }
 
 // Path names the open image rather than its directory, which a mount could cover.
 func (d *draft) Path() string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), d.image.Fd()) }
 
-func (d *draft) Zeroed() bool { return true }
+func (d *draft) Zeroed() bool { return !d.shared }
 
-func (d *draft) Commit(context.Context) error {
+// standAlone gives a volume its own blocks now. No one writes to a snapshot, so that is marked and done later.
+func (d *draft) standAlone(ctx context.Context) error {
+	switch {
+	case !d.shared:
+		// mkfs may zero a range by punching a hole.
+		return d.pool.fillHoles(d.image, d.volume.Size)
+	case d.volume.Role == backend.Snapshot:
+		return sys.Step("mark the image as shared", func() error { return d.pool.root.WriteFile(path.Join(d.dir, sharedFile), nil, 0o600) })
+	}
+	return d.pool.unshare(ctx, d.volume.Key, d.dir)
+}
+
+func (d *draft) Commit(ctx context.Context) error {
 	root, final := d.pool.root, volumeDir(d.volume.Key)
 	defer d.pool.account(d.volume.Key)
-	// mkfs may zero a range by punching a hole.
-	if err := d.pool.extend(d.image, 0, d.volume.Size); err != nil {
+	if err := d.standAlone(ctx); err != nil {
 		return err
 	}
 	if err := sys.Step("sync image", d.image.Sync); err != nil {
 		return err
 	}
-	record := volumeRecord{Record: d.volume.Record, SectorSize: d.pool.sectorSize}
+	record := volumeRecord{Record: d.volume.Record, SectorSize: cmp.Or(d.volume.SectorSize, d.pool.sectorSize)}
 	if err := sys.WriteJSON(root, path.Join(d.dir, recordFile), record, sys.SurvivesPowerCut); err != nil {
 		return err
 	}
@@ -74,6 +92,9 @@ func (d *draft) Commit(context.Context) error {
 	if info, err := d.image.Stat(); err == nil {
 		d.pool.records.Store(d.volume.Key, knownRecord{record, info})
 	}
+	if d.shared {
+		d.pool.unshareSnapshot(ctx, d.volume.Key)
+	}
 	return d.image.Close()
 }
 
@@ -82,5 +103,6 @@ func (d *draft) Abandon(context.Context) error {
 	if d.image != nil {
 		_ = d.image.Close()
 	}
+	d.pool.shared.Delete(d.volume.Key)
 	return d.pool.removeAll(d.dir)
 }

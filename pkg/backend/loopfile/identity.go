@@ -52,8 +52,8 @@ func (p *Pool) identify() (string, error) {
 	switch {
 	case err != nil:
 		return "", err
-	case record.Format > backend.FormatVersion:
-		return "", fmt.Errorf("%s has format version %d and this release reads up to %d: upgrade the driver", p.config.Dir, record.Format, backend.FormatVersion)
+	case record.Format > backend.VolumeFormat:
+		return "", fmt.Errorf("%s has format version %d and this release reads up to %d: upgrade the driver", p.config.Dir, record.Format, backend.VolumeFormat)
 	case !backend.Key(record.ID).Valid():
 		return "", fmt.Errorf("%s in %s holds no valid id: restore it as docs/format.md describes", poolFile, p.config.Dir)
 	}
@@ -78,7 +78,7 @@ func (p *Pool) initialise(host unix.Statfs_t) (poolRecord, error) {
 	}
 	var id [16]byte
 	_, _ = rand.Read(id[:])
-	record := poolRecord{Format: backend.FormatVersion, ID: hex.EncodeToString(id[:])}
+	record := poolRecord{Format: backend.VolumeFormat, ID: hex.EncodeToString(id[:])}
 	return record, sys.WriteJSON(p.root, poolFile, record, sys.SurvivesPowerCut)
 }
 

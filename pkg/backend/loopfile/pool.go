@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
 	"github.com/headroom-csi/headroom/pkg/size"
@@ -24,6 +25,7 @@ const (
 	volumesDir    = "volumes"
 	recordFile    = "volume.json"
 	imageFile     = "image"
+	sharedFile    = "shared"
 	draftSuffix   = ".new"
 	deletedSuffix = ".gone"
 )
@@ -50,9 +52,12 @@ type Pool struct {
 	dir        *os.File
 	owner      *sys.Lock
 	sectorSize int64
+	capturing  backend.Capturing
 	accounts   *accounts
 	// records maps a backend.Key to its knownRecord. A record never changes.
 	records sync.Map
+	// shared maps the backend.Key of each reflinked image to an *atomic.Int64 of its rewritten bytes, and unsharing maps some to their unsharing.
+	shared, unsharing sync.Map
 }
 
 // Open takes ownership of a pool, making it if the directory holds none, and clears what a crash left.
@@ -156,12 +161,15 @@ func (p *Pool) Granule() int64 { return size.MiB }
 func (p *Pool) Space() (backend.Space, error) { return p.accounts.space() }
 
 // Refresh implements backend.Backend.
-func (p *Pool) Refresh(context.Context) error {
+func (p *Pool) Refresh(ctx context.Context) error {
 	keys, err := p.keys("")
 	if err != nil {
 		return err
 	}
 	for _, key := range slices.Compact(slices.Sorted(slices.Values(append(keys, p.accounts.keys()...)))) {
+		if known, _ := p.known(key); known.Role == backend.Snapshot {
+			p.unshareSnapshot(ctx, key)
+		}
 		p.account(key)
 	}
 	return p.accounts.settle()
@@ -169,7 +177,12 @@ func (p *Pool) Refresh(context.Context) error {
 
 // account records what a volume or its draft takes on disk now.
 func (p *Pool) account(key backend.Key) {
-	p.accounts.measure(key, func() (fs.FileInfo, error) {
+	own := size.Max
+	value, _ := p.shared.Load(key)
+	if rewritten, shared := value.(*atomic.Int64); shared {
+		own = rewritten.Load()
+	}
+	p.accounts.measure(key, own, func() (fs.FileInfo, error) {
 		// In the order of a volume's life, so that a rename between two looks cannot hide it.
 		info, err := p.root.Stat(path.Join(volumeDir(key)+draftSuffix, imageFile))
 		if err != nil {
@@ -182,6 +195,9 @@ func (p *Pool) account(key backend.Key) {
 // Close implements backend.Backend.
 func (p *Pool) Close() error {
 	if p.accounts != nil {
+		for _, key := range p.accounts.keys() {
+			p.stopUnsharing(key)
+		}
 		p.accounts.close()
 	}
 	err := p.root.Close()

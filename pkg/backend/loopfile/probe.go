@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/headroom-csi/headroom/pkg/backend"
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/sys"
 	"github.com/headroom-csi/headroom/pkg/sys/loop"
@@ -21,18 +22,23 @@ const (
 
 var probePath = path.Join(volumesDir, "probe")
 
-// probe tries a scratch loop device, to choose the sector size of new volumes
-// and to see that this kernel and filesystem keep a thick file allocated.
+// probe tries a scratch loop device, to choose the sector size of new volumes, to learn
+// whether there are reflinks, and to see that this kernel and filesystem keep a thick file allocated.
 func (p *Pool) probe() error {
 	p.sectorSize = 4096
 	err := p.withScratchDevice(func(file *os.File, device sys.Device) error {
 		if direct, _ := device.Attribute("loop/dio"); direct == "1" {
 			p.sectorSize = 512
 		}
-		if p.config.Thin {
-			return nil
+		if !p.config.Thin {
+			if err := checkStaysAllocated(file, device); err != nil {
+				return err
+			}
 		}
-		return checkStaysAllocated(file, device)
+		if reflinks(file) {
+			p.capturing = backend.Sharing
+		}
+		return nil
 	})
 	// Stored volumes must stay reachable, and deletable, on a full or read-only disk.
 	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EROFS) {
@@ -59,6 +65,14 @@ func (p *Pool) withScratchDevice(use func(*os.File, sys.Device) error) (err erro
 		return err
 	}
 	return errors.Join(use(file, device), loop.Detach(device))
+}
+
+// reflinks trusts only the filesystems that hold a file's writers for the whole of a reflink.
+func reflinks(file *os.File) bool {
+	var host unix.Statfs_t
+	fd := int(file.Fd())
+	return unix.Fstatfs(fd, &host) == nil && (host.Type == unix.XFS_SUPER_MAGIC || host.Type == unix.BTRFS_SUPER_MAGIC) &&
+		unix.IoctlFileCloneRange(fd, &unix.FileCloneRange{Src_fd: int64(fd), Src_length: uint64(probeSize / 2), Dest_offset: uint64(probeSize / 2)}) == nil
 }
 
 var errNotThick = errors.New("this kernel or filesystem cannot keep a loop file fully allocated: use thin=true, or an LVM pool")

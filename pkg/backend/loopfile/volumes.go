@@ -27,10 +27,15 @@ type knownRecord struct {
 	image fs.FileInfo
 }
 
+func (p *Pool) known(key backend.Key) (knownRecord, bool) {
+	value, _ := p.records.Load(key)
+	known, ok := value.(knownRecord)
+	return known, ok
+}
+
 // readRecord answers from memory when it can, so that stats never wait for the pool's disk.
 func (p *Pool) readRecord(key backend.Key, image fs.FileInfo) (volumeRecord, error) {
-	value, _ := p.records.Load(key)
-	if known, ok := value.(knownRecord); ok && os.SameFile(known.image, image) {
+	if known, ok := p.known(key); ok && os.SameFile(known.image, image) {
 		return known.volumeRecord, nil
 	}
 	record, err := sys.ReadJSON[volumeRecord](p.root, path.Join(volumeDir(key), recordFile))
@@ -50,7 +55,7 @@ func (p *Pool) Has(key backend.Key) bool {
 func (p *Pool) Lookup(key backend.Key) (backend.Volume, error) {
 	image, imageErr := p.root.Stat(imagePath(key))
 	record, recordErr := p.readRecord(key, image)
-	volume := backend.Volume{Record: record.Record, Key: key}
+	volume := backend.Volume{Record: record.Record, Key: key, SectorSize: record.SectorSize}
 	if imageErr == nil {
 		volume.Size = image.Size()
 	} else if !errors.Is(imageErr, os.ErrNotExist) {
@@ -106,6 +111,22 @@ func (p *Pool) extend(image *os.File, from, to int64) error {
 	return err
 }
 
+// fillHoles allocates whatever a thick image lacks.
+func (p *Pool) fillHoles(image *os.File, length int64) error {
+	err := p.extend(image, 0, length)
+	if !errors.Is(err, errs.NoSpace) {
+		return err
+	}
+	// xfs wants free space for all of a range, even for the blocks that it has.
+	const step = 4 * size.MiB
+	for from := int64(0); from < length; from += step {
+		if err := p.extend(image, from, min(from+step, length)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Grow implements backend.Backend.
 func (p *Pool) Grow(_ context.Context, key backend.Key, want int64) error {
 	image, err := p.openImage(key, os.O_RDWR)
@@ -137,6 +158,7 @@ func (p *Pool) Delete(ctx context.Context, key backend.Key) error {
 	defer p.account(key)
 	deleted := volumeDir(key) + deletedSuffix
 	if _, err := p.root.Stat(volumeDir(key)); err == nil {
+		p.stopUnsharing(key)
 		if err := p.release(ctx, key); err != nil {
 			return err
 		}
@@ -150,6 +172,7 @@ func (p *Pool) Delete(ctx context.Context, key backend.Key) error {
 		return err
 	}
 	p.records.Delete(key)
+	p.shared.Delete(key)
 	if err := sys.Sync(p.root, volumesDir); err != nil {
 		return err
 	}

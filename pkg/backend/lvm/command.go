@@ -18,7 +18,7 @@ const reportTimeout = 30 * time.Second
 
 // command builds an lvm command that looks only at the given devices, or at
 // all if there are none. One dead device elsewhere would hang it.
-func (p *Pool) command(devices []string, verb string, args ...string) sys.Command {
+func command(devices []string, verb string, args ...string) sys.Command {
 	// A metadata archive for each growth would fill /etc.
 	config := "backup{backup=0 archive=0}"
 	if len(devices) > 0 {
@@ -28,7 +28,13 @@ func (p *Pool) command(devices []string, verb string, args ...string) sys.Comman
 		}
 		config += ` devices{hints="none" global_filter=[` + filter.String() + `"r|.*|"]}`
 	}
-	return sys.Command{Name: "lvm", Args: append([]string{verb, "--config", config}, args...), Holds: p.running}
+	return sys.Command{Name: "lvm", Args: append([]string{verb, "--config", config}, args...)}
+}
+
+func (p *Pool) command(devices []string, verb string, args ...string) sys.Command {
+	held := command(devices, verb, args...)
+	held.Holds = p.running
+	return held
 }
 
 func (p *Pool) readReport(ctx context.Context, devices []string) (report, error) {

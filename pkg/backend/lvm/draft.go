@@ -19,35 +19,46 @@ type draft struct {
 	key    backend.Key
 	volume logicalVolume
 	device sys.Device
+	zeroed bool
 }
 
 // Allocate implements backend.Backend.
 func (p *Pool) Allocate(ctx context.Context, volume backend.Volume) (backend.Draft, error) {
+	return p.newDraft(ctx, volume, func(d *draft) error {
+		args := []string{p.config.Group, "--wipesignatures", "n"}
+		if d.zeroed = p.config.ThinPool != ""; d.zeroed {
+			return d.create(ctx, append(args, "--virtualsize", bytesArg(volume.Size), "--thinpool", p.config.ThinPool)...)
+		}
+		if err := d.create(ctx, append(args, "--size", bytesArg(volume.Size), "--zero", "n")...); err != nil {
+			return err
+		}
+		// The extents may have belonged to a logical volume that was not ours to wipe.
+		edge := min(signatureArea, volume.Size)
+		return zero(context.WithoutCancel(ctx), d.device, span{0, edge}, span{volume.Size - edge, edge})
+	})
+}
+
+func (p *Pool) newDraft(ctx context.Context, volume backend.Volume, create func(*draft) error) (backend.Draft, error) {
 	d := &draft{pool: p, key: volume.Key}
-	d.volume = logicalVolume{Name: draftPrefix + string(volume.Key), Size: volume.Size}
+	d.volume = logicalVolume{Name: draftPrefix + string(volume.Key), Size: volume.Size, Tags: strings.Join(encodeTags(volume.Record), ",")}
 	if err := d.Abandon(ctx); err != nil {
 		return nil, err
 	}
-	if err := d.allocate(ctx, encodeTags(volume.Record)); err != nil {
+	if err := create(d); err != nil {
 		return nil, errors.Join(err, d.Abandon(ctx))
 	}
 	return d, nil
 }
 
-func (d *draft) allocate(ctx context.Context, tags []string) error {
+// create runs lvcreate, with the draft's name and tags after the given arguments.
+func (d *draft) create(ctx context.Context, args ...string) error {
 	p := d.pool
-	d.volume.Tags = strings.Join(tags, ",")
-	args := []string{"--yes", "--name", d.volume.Name, "--wipesignatures", "n"}
-	for _, tag := range tags {
+	args = append(args, "--yes", "--name", d.volume.Name)
+	for tag := range strings.SplitSeq(d.volume.Tags, ",") {
 		args = append(args, "--addtag", tag)
 	}
-	if d.Zeroed() {
-		args = append(args, "--virtualsize", bytesArg(d.volume.Size), "--thinpool", p.config.ThinPool)
-	} else {
-		args = append(args, "--size", bytesArg(d.volume.Size), "--zero", "n")
-	}
 	err := p.apply(ctx, change{
-		verb: "lvcreate", args: append(args, p.config.Group), needs: d.volume.Size,
+		verb: "lvcreate", args: args, needs: d.volume.Size,
 		remember: func(i *inventory) (err error) {
 			if d.volume.UUID, err = p.uuidOf(d.volume.Name); err == nil {
 				i.put(d.volume)
@@ -55,20 +66,15 @@ func (d *draft) allocate(ctx context.Context, tags []string) error {
 			return err
 		},
 	})
-	if err != nil {
-		return err
+	if err == nil {
+		d.device, err = p.activate(ctx, d.volume)
 	}
-	if d.device, err = p.activate(ctx, d.volume); err != nil || d.Zeroed() {
-		return err
-	}
-	// The extents may have belonged to a logical volume that was not ours to wipe.
-	edge := min(signatureArea, d.volume.Size)
-	return zero(context.WithoutCancel(ctx), d.device, span{0, edge}, span{d.volume.Size - edge, edge})
+	return err
 }
 
 func (d *draft) Path() string { return d.device.Path }
 
-func (d *draft) Zeroed() bool { return d.pool.config.ThinPool != "" }
+func (d *draft) Zeroed() bool { return d.zeroed }
 
 func (d *draft) Commit(ctx context.Context) error {
 	if err := withWritable(d.device, func(*os.File) error { return nil }); err != nil {
@@ -79,10 +85,15 @@ func (d *draft) Commit(ctx context.Context) error {
 
 func (d *draft) Abandon(ctx context.Context) error { return d.pool.removeDraft(ctx, d.volume.Name) }
 
-// removeDraft skips the wipe, because no tenant has written to a draft.
 func (p *Pool) removeDraft(ctx context.Context, name string) error {
-	if !p.holds(name) {
+	volume, ok := p.named(name)
+	if !ok {
 		return nil
+	}
+	// Only a copy has a tenant's bytes in it, and needs the wipe.
+	if record, _ := decodeTags(volume.Tags); record.Source != "" {
+		key, _ := keyAfter(draftPrefix, name)
+		return p.discard(ctx, key, volume)
 	}
 	return p.remove(ctx, name)
 }

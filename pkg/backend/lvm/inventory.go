@@ -88,6 +88,8 @@ func (p *Pool) adopt(found report) error {
 		// A cached volume also names a pool, so go by the layout.
 		if isThin := strings.HasPrefix(volume.Layout, "thin,sparse"); !isThin {
 			volume.ThinPool = ""
+		} else {
+			volume.Origin = ""
 		}
 		if volume.ThinPool != p.config.ThinPool {
 			continue

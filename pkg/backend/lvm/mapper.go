@@ -30,12 +30,19 @@ type mapping struct {
 
 type mapperRequest struct {
 	header unix.DmIoctl
-	target unix.DmTargetSpec
-	text   [512]byte
+	// data is a unix.DmTargetSpec and its text, or a sector and a message.
+	data [unix.SizeofDmTargetSpec + 512]byte
 }
 
-// askMapper looks a mapping up by uuid, or else by name. An inactive volume has no device.
-func askMapper(command uintptr, uuid, name string) (mapping, error) {
+// question is one ioctl on a mapping, which is named by uuid or else by name.
+type question struct {
+	command             uintptr
+	flags               uint32
+	uuid, name, message string
+}
+
+// askMapper returns no device for an inactive volume.
+func askMapper(q question) (mapping, error) {
 	control, err := os.OpenFile(mapperControl, os.O_RDWR, 0)
 	if err != nil {
 		return mapping{}, err
@@ -45,12 +52,13 @@ func askMapper(command uintptr, uuid, name string) (mapping, error) {
 	request.header = unix.DmIoctl{
 		Version:    [3]uint32{unix.DM_VERSION_MAJOR},
 		Data_size:  uint32(unsafe.Sizeof(request)),
-		Data_start: uint32(unsafe.Offsetof(request.target)),
-		Flags:      unix.DM_NOFLUSH_FLAG,
+		Data_start: uint32(unsafe.Offsetof(request.data)),
+		Flags:      unix.DM_NOFLUSH_FLAG | q.flags,
 	}
-	copy(request.header.Uuid[:unix.DM_UUID_LEN-1], uuid)
-	copy(request.header.Name[:unix.DM_NAME_LEN-1], name)
-	if err := sys.Ioctl(control, command, &request); errors.Is(err, unix.ENXIO) {
+	copy(request.header.Uuid[:unix.DM_UUID_LEN-1], q.uuid)
+	copy(request.header.Name[:unix.DM_NAME_LEN-1], q.name)
+	copy(request.data[8:], q.message)
+	if err := sys.Ioctl(control, q.command, &request); errors.Is(err, unix.ENXIO) {
 		return mapping{}, nil
 	} else if err != nil {
 		return mapping{}, fmt.Errorf("ask the device mapper: %w", err)
@@ -63,7 +71,7 @@ func askMapper(command uintptr, uuid, name string) (mapping, error) {
 		opens:     request.header.Open_count,
 		empty:     flags&unix.DM_ACTIVE_PRESENT_FLAG == 0,
 		unsettled: flags&(unix.DM_SUSPEND_FLAG|unix.DM_INACTIVE_PRESENT_FLAG) != 0,
-		status:    unix.ByteSliceToString(request.text[:]),
+		status:    unix.ByteSliceToString(request.data[unix.SizeofDmTargetSpec:]),
 	}, err
 }
 
@@ -72,13 +80,16 @@ func (p *Pool) mapperUUID(volumeUUID string) string {
 }
 
 func (p *Pool) mappingOf(volume logicalVolume) (mapping, error) {
-	return askMapper(unix.DM_DEV_STATUS, p.mapperUUID(volume.UUID), "")
+	return askMapper(question{command: unix.DM_DEV_STATUS, uuid: p.mapperUUID(volume.UUID)})
+}
+
+func mapperName(group, name string) string {
+	return strings.ReplaceAll(group, "-", "--") + "-" + strings.ReplaceAll(name, "-", "--")
 }
 
 // uuidOf returns the UUID of an active logical volume.
 func (p *Pool) uuidOf(name string) (string, error) {
-	escape := strings.NewReplacer("-", "--").Replace
-	found, err := askMapper(unix.DM_DEV_STATUS, "", escape(p.config.Group)+"-"+escape(name))
+	found, err := askMapper(question{command: unix.DM_DEV_STATUS, name: mapperName(p.config.Group, name)})
 	uuid, ok := strings.CutPrefix(found.uuid, p.mapperUUID(""))
 	if err == nil && !ok {
 		err = fmt.Errorf("%s is not active: allow it in activation/volume_list of lvm.conf", p.fullName(name))

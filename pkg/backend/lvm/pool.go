@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 
@@ -44,6 +45,8 @@ type Pool struct {
 	// turn lets one lvm command run at a time, as LVM's own lock would, and guards devices.
 	turn    sync.Mutex
 	devices []string
+	// dumping guards the thin pool's snapshot of its metadata.
+	dumping sync.Mutex
 
 	mu        sync.Mutex
 	inventory inventory
@@ -84,7 +87,7 @@ func (p *Pool) open(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if _, err := askMapper(unix.DM_DEV_STATUS, "LVM-", ""); err != nil {
+	if _, err := askMapper(question{command: unix.DM_DEV_STATUS, uuid: "LVM-"}); err != nil {
 		return fmt.Errorf("the device mapper is not available (%w): run `modprobe dm_mod`, and give a container the host's /dev", err)
 	}
 	if p.id, err = found.poolID(p.config); err != nil {
@@ -101,10 +104,17 @@ func (p *Pool) open(ctx context.Context) error {
 // recover resumes volumes that a killed command left suspended, and removes drafts.
 // What fails is left for the next call on that volume, so that it blocks no other.
 func (p *Pool) recover(ctx context.Context) {
-	for _, volume := range p.snapshot("") {
-		_, err := p.settle(ctx, volume)
-		if _, isDraft := keyAfter(draftPrefix, volume.Name); isDraft && err == nil {
+	// A killed reader may have left it. Mostly there is none, which is an error.
+	_ = p.releaseMetadata()
+	// By name, volumes come before drafts, of which one may be the snapshot of a suspended volume.
+	volumes := p.startingWith("")
+	slices.SortFunc(volumes, func(a, b logicalVolume) int { return strings.Compare(a.Name, b.Name) })
+	for _, volume := range volumes {
+		var err error
+		if _, isDraft := keyAfter(draftPrefix, volume.Name); isDraft {
 			err = p.removeDraft(ctx, volume.Name)
+		} else {
+			_, err = p.settle(ctx, volume)
 		}
 		if err != nil {
 			slog.Warn("cannot recover a logical volume", "name", p.fullName(volume.Name), "error", err)
@@ -112,8 +122,8 @@ func (p *Pool) recover(ctx context.Context) {
 	}
 }
 
-// snapshot returns our logical volumes whose names start with prefix.
-func (p *Pool) snapshot(prefix string) []logicalVolume {
+// startingWith returns our logical volumes whose names start with prefix.
+func (p *Pool) startingWith(prefix string) []logicalVolume {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var volumes []logicalVolume
@@ -143,7 +153,7 @@ func (p *Pool) Space() (backend.Space, error) {
 		return backend.Space{}, doubt
 	}
 	if p.config.ThinPool != "" && space.Shortage == "" {
-		thin, err := askMapper(unix.DM_TABLE_STATUS, p.mapperUUID(p.id)+"-tpool", "")
+		thin, err := askMapper(question{command: unix.DM_TABLE_STATUS, uuid: p.thinPoolUUID()})
 		if err != nil {
 			return backend.Space{}, err
 		}

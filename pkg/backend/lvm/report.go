@@ -24,7 +24,7 @@ var reportArgs = []string{
 	"--reportformat", "json", "--units", "b", "--nosuffix", "--binary",
 	"--configreport", "vg", "-o", "vg_uuid,vg_extent_size,vg_size,vg_free,vg_missing_pv_count",
 	"--configreport", "pv", "-o", "pv_name",
-	"--configreport", "lv", "-o", "lv_name,lv_uuid,lv_size,lv_tags,pool_lv,lv_layout",
+	"--configreport", "lv", "-o", "lv_name,lv_uuid,lv_size,lv_tags,pool_lv,lv_layout,origin,origin_size",
 	"--configreport", "seg", "-o", "lv_uuid,zero",
 	"--configreport", "pvseg", "-o", "pvseg_start",
 }
@@ -54,6 +54,17 @@ type logicalVolume struct {
 	Tags     string `json:"lv_tags"`
 	ThinPool string `json:"pool_lv"`
 	Layout   string `json:"lv_layout"`
+	// Origin is the volume that a thick snapshot leans on. Size is then that of its store of old blocks.
+	Origin     string `json:"origin"`
+	OriginSize string `json:"origin_size"`
+}
+
+// servedSize returns the size of the logical volume's device.
+func (v logicalVolume) servedSize() int64 {
+	if bytes, err := strconv.ParseInt(v.OriginSize, 10, 64); err == nil && v.Origin != "" {
+		return bytes
+	}
+	return v.Size
 }
 
 func parseReport(output []byte) (report, error) {
@@ -78,9 +89,11 @@ var (
 )
 
 func encodeTags(record backend.Record) []string {
+	number := func(value int64) string { return strings.TrimLeft(strconv.FormatInt(value, 10), "0") }
 	var tags []string
 	for _, tag := range [][2]string{
 		{"format", strconv.Itoa(record.Format)}, {"content", record.Content}, {"name", record.Name}, {"claim", record.Claim},
+		{"role", string(record.Role)}, {"source", record.Source}, {"granule", number(record.Granule)}, {"taken", number(record.Taken)},
 	} {
 		if tag[1] != "" {
 			tags = append(tags, tagPrefix+tag[0]+"="+toTag.Replace(url.QueryEscape(tag[1])))
@@ -109,6 +122,14 @@ func decodeTags(tags string) (record backend.Record, ours bool) {
 			record.Name = value
 		case "claim":
 			record.Claim = value
+		case "role":
+			record.Role = backend.Role(value)
+		case "source":
+			record.Source = value
+		case "granule":
+			record.Granule, _ = strconv.ParseInt(value, 10, 64)
+		case "taken":
+			record.Taken, _ = strconv.ParseInt(value, 10, 64)
 		}
 	}
 	return record, ours

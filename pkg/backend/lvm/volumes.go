@@ -15,10 +15,11 @@ import (
 
 func volumeName(key backend.Key) string { return volumePrefix + string(key) }
 
-func (p *Pool) holds(name string) bool {
+func (p *Pool) named(name string) (logicalVolume, bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.inventory.has(name)
+	volume, ok := p.inventory.volumes[name]
+	return volume, ok
 }
 
 func (p *Pool) find(key backend.Key) (logicalVolume, error) {
@@ -36,11 +37,14 @@ func (p *Pool) find(key backend.Key) (logicalVolume, error) {
 
 func describe(key backend.Key, volume logicalVolume) backend.Volume {
 	record, _ := decodeTags(volume.Tags)
-	return backend.Volume{Record: record, Key: key, Size: volume.Size, Problem: record.Check()}
+	return backend.Volume{Record: record, Key: key, Size: volume.servedSize(), Leans: volume.Origin != "", Problem: record.Check()}
 }
 
 // Has implements backend.Backend.
-func (p *Pool) Has(key backend.Key) bool { return p.holds(volumeName(key)) }
+func (p *Pool) Has(key backend.Key) bool {
+	_, ok := p.named(volumeName(key))
+	return ok
+}
 
 // Lookup implements backend.Backend.
 func (p *Pool) Lookup(key backend.Key) (backend.Volume, error) {
@@ -54,7 +58,7 @@ func (p *Pool) Lookup(key backend.Key) (backend.Volume, error) {
 // List implements backend.Backend.
 func (p *Pool) List() ([]backend.Volume, error) {
 	var volumes []backend.Volume
-	for _, volume := range p.snapshot(volumePrefix) {
+	for _, volume := range p.startingWith(volumePrefix) {
 		if key, ok := keyAfter(volumePrefix, volume.Name); ok {
 			volumes = append(volumes, describe(key, volume))
 		}
@@ -68,18 +72,27 @@ func (p *Pool) Grow(ctx context.Context, key backend.Key, want int64) error {
 	if err != nil {
 		return err
 	}
+	if want > volume.Size {
+		if err := p.refuseLeanedOn(volume); err != nil {
+			return err
+		}
+	}
+	return p.extend(ctx, &volume, want)
+}
+
+func (p *Pool) extend(ctx context.Context, volume *logicalVolume, want int64) error {
 	if needs := want - volume.Size; needs > 0 {
 		volume.Size = want
 		err := p.apply(ctx, change{
 			verb: "lvextend", args: []string{"--size", bytesArg(want), p.fullName(volume.Name)}, needs: needs,
-			remember: func(i *inventory) error { i.put(volume); return nil },
+			remember: func(i *inventory) error { i.put(*volume); return nil },
 			done:     func(i *inventory) bool { return i.volumes[volume.Name].Size >= want },
 		})
 		if err != nil {
 			return err
 		}
 	}
-	_, err = p.settle(ctx, volume)
+	_, err := p.settle(ctx, *volume)
 	return err
 }
 
@@ -89,12 +102,12 @@ func (p *Pool) settle(ctx context.Context, volume logicalVolume) (sys.Device, er
 	if err != nil || !found.device.Exists() {
 		return sys.Device{}, err
 	}
-	if found.unsettled || found.device.CheckSize(volume.Size) != nil {
+	if found.unsettled || found.device.CheckSize(volume.servedSize()) != nil {
 		if err := p.apply(ctx, change{verb: "lvchange", args: []string{"--refresh", p.fullName(volume.Name)}}); err != nil {
 			return sys.Device{}, err
 		}
 	}
-	return found.device, found.device.CheckSize(volume.Size)
+	return found.device, found.device.CheckSize(volume.servedSize())
 }
 
 func (p *Pool) activate(ctx context.Context, volume logicalVolume) (sys.Device, error) {
@@ -146,7 +159,15 @@ func (p *Pool) Delete(ctx context.Context, key backend.Key) error {
 	if err != nil {
 		return err
 	}
-	err = sys.WhileBusy(func() error {
+	if err := p.refuseLeanedOn(volume); err != nil {
+		return err
+	}
+	return p.discard(ctx, key, volume)
+}
+
+// discard frees a logical volume that may hold a tenant's bytes.
+func (p *Pool) discard(ctx context.Context, key backend.Key, volume logicalVolume) error {
+	err := sys.WhileBusy(func() error {
 		found, err := p.mappingOf(volume)
 		if err == nil && found.opens > 0 {
 			return unix.EBUSY
@@ -160,6 +181,9 @@ func (p *Pool) Delete(ctx context.Context, key backend.Key) error {
 		return err
 	case p.config.ThinPool != "":
 		return p.remove(ctx, volume.Name)
+	}
+	if err := p.split(ctx, &volume); err != nil {
+		return err
 	}
 	// The suffix lets the same key be made and deleted again while this one is wiped.
 	if err := p.rename(ctx, volume, deletedPrefix+string(key)+"-"+rand.Text()[:6]); err != nil {

@@ -55,7 +55,7 @@ func (w *wiper) stop() {
 }
 
 func (p *Pool) wipeDeleted(ctx context.Context) {
-	for _, volume := range p.snapshot(deletedPrefix) {
+	for _, volume := range p.startingWith(deletedPrefix) {
 		if _, ok := keyAfter(deletedPrefix, volume.Name); !ok || ctx.Err() != nil {
 			continue
 		}

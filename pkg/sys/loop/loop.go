@@ -41,14 +41,22 @@ func Attach(backing *os.File, config Config) (sys.Device, error) {
 	if err != nil {
 		return sys.Device{}, err
 	}
+	device, held, err := configure(backing, config, 0)
+	if err != nil {
+		return sys.Device{}, err
+	}
+	known.Store(identity, device)
+	return device, held.Close()
+}
+
+// configure returns the new device, and its node still open.
+func configure(backing *os.File, config Config, flags uint32) (device sys.Device, held *os.File, err error) {
 	settings := unix.LoopConfig{Fd: uint32(backing.Fd()), Size: uint32(config.SectorSize)}
-	settings.Info.Flags = unix.LO_FLAGS_DIRECT_IO
+	settings.Info.Flags = flags | unix.LO_FLAGS_DIRECT_IO
 	if config.ReadOnly {
 		settings.Info.Flags |= unix.LO_FLAGS_READ_ONLY
 	}
 	copy(settings.Info.File_name[:unix.LO_NAME_SIZE-1], config.Label)
-
-	var device sys.Device
 	err = sys.Step("attach loop device", func() error {
 		// EBUSY means that another process took the new device first.
 		return sys.WhileBusy(func() error {
@@ -58,19 +66,19 @@ func Attach(backing *os.File, config Config) (sys.Device, error) {
 				return err
 			}
 			if device, err = sys.DeviceNamed("loop" + strconv.Itoa(number)); err == nil {
-				err = withDevice(device, os.O_RDWR, func(fd int) error { return unix.IoctlLoopConfigure(fd, &settings) })
+				held, err = os.OpenFile(device.Path, os.O_RDWR, 0)
+			}
+			if err == nil {
+				err = unix.IoctlLoopConfigure(int(held.Fd()), &settings)
 			}
 			if err != nil {
+				_ = held.Close()
 				_, _ = control(unix.LOOP_CTL_REMOVE, number)
 			}
 			return err
 		})
 	})
-	if err != nil {
-		return sys.Device{}, err
-	}
-	known.Store(identity, device)
-	return device, nil
+	return device, held, err
 }
 
 // Grow makes the device follow its backing, which has grown to at least want bytes.
@@ -105,11 +113,15 @@ func Detach(device sys.Device) error {
 	}
 	known.Delete(identity)
 	// Removal keeps our queue settings from reaching the number's next user.
-	// It is refused only if that user has already come.
+	remove(device)
+	return nil
+}
+
+// remove is refused only if the device's next user has already come.
+func remove(device sys.Device) {
 	if number, err := strconv.Atoi(strings.TrimPrefix(device.Path, "/dev/loop")); err == nil {
 		_, _ = control(unix.LOOP_CTL_REMOVE, number)
 	}
-	return nil
 }
 
 // detachIfIdle undoes the kernel's habit of accepting the detach of a busy device and doing it later.

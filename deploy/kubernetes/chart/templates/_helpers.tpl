@@ -16,11 +16,21 @@ labels:
   {{- include "headroom.labels" (index . 2) | nindent 2 }}
 {{- end }}
 
-{{- define "headroom.container" -}}
-name: headroom
+{{/* Prints something if the snapshotter is to run. */}}
+{{- define "headroom.snapshots" -}}
+{{- $choice := toString .Values.snapshots }}
+{{- if or (eq $choice "true") (and (eq $choice "auto") (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1")) }}on{{ end }}
+{{- end }}
+
+{{- define "headroom.image" -}}
 image: {{ printf "%s:%s" .Values.image.repository (include "headroom.text" (.Values.image.tag | default .Chart.AppVersion)) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{- define "headroom.container" -}}
+name: headroom
+{{ include "headroom.image" . }}
 startupProbe:
   httpGet: {path: /healthz, port: http}
   periodSeconds: 1

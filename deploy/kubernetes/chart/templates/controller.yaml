@@ -95,5 +95,15 @@ spec:
             - --workers=100
           volumeMounts:
             - {name: socket, mountPath: /csi}
+        {{- if include "headroom.snapshots" . }}
+        - {{ include "headroom.sidecar" (list . "snapshotter") | indent 10 | trim }}
+          args:
+            {{- include "headroom.controllerSidecarArgs" . | nindent 12 }}
+            - --feature-gates=CSIVolumeGroupSnapshot=false
+            - --extra-create-metadata
+            - --worker-threads=50
+          volumeMounts:
+            - {name: socket, mountPath: /csi}
+        {{- end }}
       volumes:
         - {name: socket, emptyDir: {}}

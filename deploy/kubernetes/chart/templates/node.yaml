@@ -60,6 +60,9 @@ spec:
             - --endpoint=unix:///csi/csi.sock
             - {{ print "--state-dir=" $plugin "/state" | quote }}
             - --expansion={{ $.Values.expansion }}
+            {{- with $.Values.freezeLimit }}
+            - --freeze-limit={{ . }}
+            {{- end }}
             - --log-level={{ $.Values.logLevel }}
             {{- range until (int $.Values.controller.replicas) }}
             - --controller=headroom-controller-{{ . }}.headroom-controller.{{ $namespace }}.svc:9810
@@ -84,6 +87,23 @@ spec:
             {{- end }}
             {{- range $index, $dir := $dirs }}
             - {name: pool-{{ $index }}, mountPath: {{ quote $dir }}, mountPropagation: HostToContainer}
+            {{- end }}
+        # It lets applications go on if the driver dies, or cannot start again, while it holds their writes.
+        - name: watchdog
+          {{- include "headroom.image" $ | nindent 10 }}
+          args:
+            - watchdog
+            - {{ print "--state-dir=" $plugin "/state" | quote }}
+            {{- range $group.pools }}
+            - {{ include "headroom.pool" . }}
+            {{- end }}
+          resources: {{ toJson $.Values.sidecarResources }}
+          securityContext: {privileged: true, runAsUser: 0}
+          volumeMounts:
+            - {name: plugins, mountPath: {{ print $kubelet "/plugins" | quote }}, mountPropagation: HostToContainer}
+            {{- if $lvm }}
+            - {name: dev, mountPath: /dev}
+            - {name: lvm-locks, mountPath: /run/lock/lvm}
             {{- end }}
         - {{ include "headroom.sidecar" (list $ "registrar") | indent 10 | trim }}
           args:

@@ -1,0 +1,136 @@
+package loopfile
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"path"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/blocks"
+	"github.com/headroom-csi/headroom/pkg/sys"
+)
+
+// A reflink shares blocks with its source, whose next write to each needs new space, while both
+// files look fully allocated. So only what has been rewritten of a shared image counts as allocated.
+
+// Capturing implements backend.Backend.
+func (p *Pool) Capturing() backend.Capturing { return p.capturing }
+
+// Capture implements backend.Backend. The filesystem holds the source's writes for the length of the reflink.
+func (p *Pool) Capture(ctx context.Context, from backend.Key, to backend.Volume) (backend.Draft, error) {
+	source, err := p.openImage(from, os.O_RDONLY)
+	if err != nil {
+		return nil, err
+	}
+	defer source.Close()
+	return p.newDraft(ctx, to, func(d *draft) error {
+		d.shared = true
+		p.shared.Store(to.Key, new(atomic.Int64))
+		return sys.Step("reflink image", func() error {
+			if err := unix.IoctlFileClone(int(d.image.Fd()), int(source.Fd())); err != nil {
+				return err
+			}
+			return d.image.Truncate(to.Size)
+		})
+	})
+}
+
+// Read implements backend.Backend.
+func (p *Pool) Read(_ context.Context, key backend.Key, use func(blocks.Image) error) error {
+	name := imagePath(key)
+	if !p.Has(key) {
+		name = path.Join(volumeDir(key)+draftSuffix, imageFile)
+	}
+	return p.withImage(name, os.O_RDONLY, use)
+}
+
+func (p *Pool) withImage(name string, mode int, use func(blocks.Image) error) error {
+	file, err := p.root.OpenFile(name, mode, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	image := blocks.NewImage(file, info.Size())
+	if err := image.MarkHoles(); err != nil {
+		return err
+	}
+	return use(image)
+}
+
+// unshare writes an image's bytes over themselves. Readers may go on meanwhile, but no writer.
+func (p *Pool) unshare(ctx context.Context, key backend.Key, dir string) error {
+	rewritten := new(atomic.Int64)
+	p.shared.Store(key, rewritten)
+	return p.withImage(path.Join(dir, imageFile), os.O_RDWR, func(image blocks.Image) error {
+		sink, err := blocks.NewSink(image.File, false)
+		if err != nil {
+			return err
+		}
+		rewrite := func(piece blocks.Piece) error {
+			err := sink.Take(piece)
+			if err == nil {
+				rewritten.Add(int64(len(piece.Bytes)))
+				p.account(key)
+			}
+			return err
+		}
+		if err := sys.Step("unshare image", func() error { return image.Each(ctx, rewrite) }); err != nil {
+			return err
+		}
+		p.shared.Delete(key)
+		defer p.account(key)
+		if err := p.fillHoles(image.File, image.Size()); err != nil {
+			return err
+		}
+		return sys.Step("sync image", image.Sync)
+	})
+}
+
+// unsharing is a snapshot that is being rewritten in the background.
+type unsharing struct {
+	cancel context.CancelFunc
+	ended  chan struct{}
+}
+
+// unshareSnapshot starts on a snapshot that still has its mark, unless that is under way. Refresh retries a failure.
+func (p *Pool) unshareSnapshot(ctx context.Context, key backend.Key) {
+	mark := path.Join(volumeDir(key), sharedFile)
+	if _, err := p.root.Stat(mark); err != nil {
+		return
+	}
+	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	work := unsharing{cancel, make(chan struct{})}
+	if _, running := p.unsharing.LoadOrStore(key, work); running {
+		cancel()
+		return
+	}
+	p.shared.Store(key, new(atomic.Int64))
+	go func() {
+		defer close(work.ended)
+		defer p.unsharing.Delete(key)
+		defer cancel()
+		err := p.unshare(ctx, key, volumeDir(key))
+		if err == nil {
+			err = p.removeAll(mark)
+		}
+		if sys.IgnoreMissing(err) != nil && ctx.Err() == nil {
+			slog.Warn("cannot give a snapshot its own blocks yet", "key", key, "error", err)
+		}
+	}()
+}
+
+func (p *Pool) stopUnsharing(key backend.Key) {
+	value, _ := p.unsharing.Load(key)
+	if work, ok := value.(unsharing); ok {
+		work.cancel()
+		<-work.ended
+	}
+}

@@ -1,0 +1,33 @@
+package lvm
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// Suspended returns the names of a group's volumes whose I/O is held. It asks only the kernel, and owns no pool.
+func Suspended(group string) (names []string) {
+	devices, _ := os.ReadDir("/sys/block")
+	for _, device := range devices {
+		attribute := func(name string) string {
+			text, _ := os.ReadFile(filepath.Join("/sys/block", device.Name(), "dm", name))
+			return strings.TrimSpace(string(text))
+		}
+		if !strings.HasPrefix(device.Name(), "dm-") || attribute("suspended") != "1" {
+			continue
+		}
+		// Under a snapshot, a volume's blocks are in a layer of their own.
+		if key, ok := keyAfter(mapperName(group, volumePrefix), strings.TrimSuffix(attribute("name"), "-real")); ok {
+			names = append(names, volumeName(key))
+		}
+	}
+	return slices.Compact(slices.Sorted(slices.Values(names)))
+}
+
+// Resume finishes what a killed lvm command began on a volume. It waits for one that is still running.
+func Resume(ctx context.Context, group, name string) error {
+	return command(nil, "lvchange", "--refresh", group+"/"+name).Run(ctx)
+}

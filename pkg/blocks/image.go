@@ -1,0 +1,122 @@
+package blocks
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/headroom-csi/headroom/pkg/size"
+)
+
+const (
+	// LargestPiece is the most bytes that a Piece holds.
+	LargestPiece = size.MiB
+	// largestHole keeps the zeroing of one piece short enough to be cancelled.
+	largestHole = 64 * size.MiB
+	// readers is how many pieces are under way at once.
+	readers = 4
+)
+
+// Piece is part of a copy.
+type Piece struct {
+	Start, Length int64
+	// Bytes is nil if they are all zero. It is good until the function that was given the piece returns.
+	Bytes []byte
+	// Hole says that the zeros were known without reading.
+	Hole bool
+}
+
+// Image is a file or a device that is open for copying, and does not change meanwhile.
+type Image struct {
+	*os.File
+	*Map
+}
+
+// NewImage takes over a file, of which that many bytes count.
+func NewImage(file *os.File, bytes int64) Image {
+	bypassCache(file)
+	return Image{file, NewMap(bytes)}
+}
+
+// bypassCache keeps a copy from pushing the applications' pages out of memory, where the filesystem allows.
+func bypassCache(file *os.File) { _, _ = unix.FcntlInt(file.Fd(), unix.F_SETFL, unix.O_DIRECT) }
+
+// MarkHoles asks the filesystem under a regular file which of its blocks were never written.
+func (i Image) MarkHoles() error {
+	i.Mark(0, i.Size(), Hole)
+	for end := int64(0); ; {
+		start, err := i.Seek(end, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) {
+			return nil
+		}
+		if err == nil {
+			end, err = i.Seek(start, unix.SEEK_HOLE)
+		}
+		if err != nil {
+			return err
+		}
+		i.Mark(start, end-start, Data)
+	}
+}
+
+// WithBuffer lends out memory for one piece, aligned as direct I/O needs.
+func WithBuffer(use func([]byte) error) error {
+	buffer, err := unix.Mmap(-1, 0, int(LargestPiece), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(buffer), unix.Munmap(buffer))
+}
+
+// Each gives every piece to take, several at once and in no order.
+func (i Image) Each(ctx context.Context, take func(Piece) error) error {
+	group, working := errgroup.WithContext(ctx)
+	queue := make(chan Piece)
+	for range readers {
+		group.Go(func() error {
+			return WithBuffer(func(buffer []byte) error {
+				for piece := range queue {
+					if err := i.fill(&piece, buffer); err != nil {
+						return err
+					}
+					if err := take(piece); err != nil {
+						return err
+					}
+				}
+				return nil
+			})
+		})
+	}
+	group.Go(func() error {
+		defer close(queue)
+		for piece := range i.pieces() {
+			select {
+			case queue <- piece:
+			case <-working.Done():
+				return context.Cause(working)
+			}
+		}
+		return nil
+	})
+	return group.Wait()
+}
+
+func (i Image) fill(piece *Piece, buffer []byte) error {
+	if piece.Hole {
+		return nil
+	}
+	buffer = buffer[:piece.Length]
+	if _, err := i.ReadAt(buffer, piece.Start); err != nil {
+		return fmt.Errorf("%w: check the source's disk and the kernel's log", err)
+	}
+	// Comparing with itself, one byte on, is the quickest test for all zeros.
+	if buffer[0] != 0 || !bytes.Equal(buffer[1:], buffer[:len(buffer)-1]) {
+		piece.Bytes = buffer
+	}
+	return nil
+}

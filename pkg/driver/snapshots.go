@@ -1,0 +1,124 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/volume"
+)
+
+// The parameters that the snapshotter adds.
+const (
+	snapshotName      = sidecarPrefix + "volumesnapshot/name"
+	snapshotNamespace = sidecarPrefix + "volumesnapshot/namespace"
+)
+
+// ParseSnapshotID reads a snapshot id.
+func ParseSnapshotID(text string) (volume.ID, error) {
+	if text == "" {
+		return volume.ID{}, missing("snapshot_id")
+	}
+	return volume.ParseSnapshotID(text)
+}
+
+// ParseSnapshot validates a request to take a snapshot, as far as that needs no node.
+func ParseSnapshot(req *csi.CreateSnapshotRequest) (request volume.SnapshotRequest, err error) {
+	request.Name = req.GetName()
+	if request.Claim, err = ownerIn(req.GetParameters(), snapshotNamespace, snapshotName); err != nil {
+		return request, err
+	}
+	for _, key := range slices.Sorted(maps.Keys(req.GetParameters())) {
+		if !strings.HasPrefix(key, sidecarPrefix) {
+			return request, errs.Invalid.Errorf("a snapshot takes no parameters, and stays in its volume's pool: remove %.64q", key)
+		}
+	}
+	request.Source, err = ParseID(req.GetSourceVolumeId(), checkName(request.Name))
+	if req.GetSourceVolumeId() == "" {
+		err = missing("source_volume_id")
+	}
+	return request, err
+}
+
+func describeSnapshot(snapshot volume.Snapshot) *csi.Snapshot {
+	return &csi.Snapshot{
+		SnapshotId: snapshot.ID.String(), SourceVolumeId: snapshot.Source, SizeBytes: snapshot.Least,
+		CreationTime: timestamppb.New(time.Unix(0, snapshot.Taken)), ReadyToUse: snapshot.Ready,
+	}
+}
+
+// CreateSnapshot implements csi.ControllerServer.
+func (c *Controller) CreateSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (*csi.CreateSnapshotResponse, error) {
+	request, err := ParseSnapshot(req)
+	if err != nil {
+		return nil, err
+	}
+	snapshot, err := c.Volumes.TakeSnapshot(ctx, request)
+	return &csi.CreateSnapshotResponse{Snapshot: describeSnapshot(snapshot)}, err
+}
+
+// DeleteSnapshot implements csi.ControllerServer.
+func (c *Controller) DeleteSnapshot(ctx context.Context, req *csi.DeleteSnapshotRequest) (*csi.DeleteSnapshotResponse, error) {
+	id, err := ParseSnapshotID(req.GetSnapshotId())
+	if err == nil {
+		err = c.Volumes.DeleteSnapshot(ctx, id)
+	} else if errors.Is(err, errs.NotFound) {
+		err = nil
+	}
+	return &csi.DeleteSnapshotResponse{}, err
+}
+
+// GetSnapshot implements csi.ControllerServer.
+func (c *Controller) GetSnapshot(_ context.Context, req *csi.GetSnapshotRequest) (*csi.GetSnapshotResponse, error) {
+	id, err := ParseSnapshotID(req.GetSnapshotId())
+	if err != nil {
+		return nil, err
+	}
+	snapshot, err := c.Volumes.GetSnapshot(id)
+	return &csi.GetSnapshotResponse{Snapshot: describeSnapshot(snapshot)}, err
+}
+
+// ListSnapshots implements csi.ControllerServer.
+func (c *Controller) ListSnapshots(_ context.Context, req *csi.ListSnapshotsRequest) (*csi.ListSnapshotsResponse, error) {
+	snapshots, err := c.snapshotsWithID(req.GetSnapshotId())
+	if err != nil && !errors.Is(err, errs.NotFound) {
+		return nil, err
+	}
+	var entries []*csi.ListSnapshotsResponse_Entry
+	for _, snapshot := range snapshots {
+		if volume.SameOnDisk(snapshot.Source, cmp.Or(req.GetSourceVolumeId(), snapshot.Source)) {
+			entries = append(entries, &csi.ListSnapshotsResponse_Entry{Snapshot: describeSnapshot(snapshot)})
+		}
+	}
+	return PageSnapshots(req, entries)
+}
+
+// snapshotsWithID returns all snapshots if the id is empty.
+func (c *Controller) snapshotsWithID(text string) ([]volume.Snapshot, error) {
+	if text == "" {
+		return c.Volumes.Snapshots()
+	}
+	id, err := volume.ParseSnapshotID(text)
+	if err != nil {
+		return nil, err
+	}
+	snapshot, err := c.Volumes.GetSnapshot(id)
+	if err != nil {
+		return nil, err
+	}
+	return []volume.Snapshot{snapshot}, nil
+}
+
+// PageSnapshots answers with the requested page of entries.
+func PageSnapshots(req *csi.ListSnapshotsRequest, entries []*csi.ListSnapshotsResponse_Entry) (*csi.ListSnapshotsResponse, error) {
+	entries, next, err := page(req, entries, volume.ParseSnapshotID, func(entry *csi.ListSnapshotsResponse_Entry) string { return entry.GetSnapshot().GetSnapshotId() })
+	return &csi.ListSnapshotsResponse{Entries: entries, NextToken: next}, err
+}

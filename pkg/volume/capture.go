@@ -1,0 +1,171 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/blocks"
+	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/fs"
+	"github.com/headroom-csi/headroom/pkg/pool"
+	"github.com/headroom-csi/headroom/pkg/sys"
+)
+
+// planCopy describes a copy of this volume or snapshot, of the same size.
+func (v *volume) planCopy(key backend.Key) backend.Volume {
+	return backend.Volume{Key: key, Size: v.Size, SectorSize: v.SectorSize, Record: backend.Record{
+		Format: backend.SnapshotFormat, Content: v.Content, Source: v.ID.String(), Granule: v.Shape().Granule,
+	}}
+}
+
+// whileUnchanged takes the lock of a source that was looked at before, and makes sure that it is still the same.
+func (v *volume) whileUnchanged(operation func(*use) error) error {
+	unlock, err := v.manager.lock(v.Key)
+	if err != nil {
+		return ofSource(v.ID, err)
+	}
+	defer unlock()
+	now, err := v.manager.findUsable(v.ID)
+	if err != nil {
+		return ofSource(v.ID, err)
+	}
+	if now.Size != v.Size || now.Record != v.Record {
+		return errs.Busy.Errorf("its source has just grown: try again")
+	}
+	use, err := v.manager.useOf(v.ID)
+	if err != nil {
+		return err
+	}
+	return operation(use)
+}
+
+// isLive reports whether anything could write to the volume while its lock is held.
+func (v *volume) isLive(use *use) (bool, error) {
+	switch {
+	case use.unreachable != nil || !use.device.Exists():
+		return false, use.unreachable
+	case use.device.Claimed():
+		return true, nil
+	case !v.IsBlock():
+		return false, nil
+	case use.staging == nil:
+		return use.checkUnbound() != nil, nil
+	}
+	return slices.ContainsFunc(use.targets, func(target mountNote) bool { return !target.Options.ReadOnly() }), nil
+}
+
+// stagedRoot opens the root of the volume's filesystem, or returns nil if that is not staged.
+func (v *volume) stagedRoot(use *use) (*os.File, error) {
+	if v.IsBlock() || use.staging == nil {
+		return nil, nil
+	}
+	return fs.OpenRoot(use.staging.Path, use.device)
+}
+
+// flush writes out what is only in memory, so that a copy has it and the pause that follows is short.
+func (v *volume) flush(use *use) error {
+	if !use.device.Exists() {
+		return nil
+	}
+	// A filesystem that has failed is still worth a snapshot.
+	if root, _ := v.stagedRoot(use); root != nil {
+		_, _ = unix.Syncfs(int(root.Fd())), root.Close()
+	}
+	device, err := os.Open(use.device.Path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(device.Sync(), device.Close())
+}
+
+// captureSize returns the space that capture takes.
+func (v *volume) captureSize(plan backend.Volume) int64 {
+	if v.pool.Capturing() == backend.Leaning {
+		return backend.LeaningSize(v.Size, v.pool.Granule())
+	}
+	return plan.Size
+}
+
+// capture makes a draft, in the same pool, of one point in time, in the cheapest sound way that the pool has.
+// The caller holds the lock of a volume, or is a reader of a snapshot.
+func (v *volume) capture(ctx context.Context, use *use, plan backend.Volume, purpose pool.Purpose, j *job) (draft backend.Draft, err error) {
+	if v.pool.Capturing() == backend.Copying {
+		return v.copyWhole(ctx, use, plan, purpose, j)
+	}
+	err = v.pool.Take(ctx, v.captureSize(plan), purpose, func() error {
+		if err := v.flush(use); err != nil {
+			return err
+		}
+		draft, err = v.pool.Capture(ctx, v.Key, plan)
+		return err
+	})
+	return draft, err
+}
+
+func (v *volume) copyWhole(ctx context.Context, use *use, plan backend.Volume, purpose pool.Purpose, j *job) (backend.Draft, error) {
+	live, err := v.isLive(use)
+	if err == nil && live {
+		err = v.checkFreezable(use)
+	}
+	if err != nil {
+		return nil, err
+	}
+	draft, err := allocate(ctx, v.pool, plan, purpose)
+	if err != nil {
+		return nil, err
+	}
+	err = fillDraft(draft, j, func(to Receiver) error {
+		if err := v.flush(use); err != nil {
+			return err
+		}
+		if live {
+			return v.sendFrozen(ctx, use, to)
+		}
+		return v.sendStored(ctx, v.Key, to)
+	})
+	if err != nil {
+		return nil, errors.Join(err, draft.Abandon(ctx))
+	}
+	return draft, nil
+}
+
+func allocate(ctx context.Context, p *pool.Pool, plan backend.Volume, purpose pool.Purpose) (draft backend.Draft, err error) {
+	err = p.Take(ctx, plan.Size, purpose, func() (err error) {
+		draft, err = p.Allocate(ctx, plan)
+		return err
+	})
+	return draft, err
+}
+
+// fillDraft writes to a draft what send gives, and counts it as the job's progress.
+func fillDraft(draft backend.Draft, j *job, send func(Receiver) error) error {
+	file, err := os.OpenFile(draft.Path(), os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	sink, err := blocks.NewSink(file, draft.Zeroed())
+	if err != nil {
+		return err
+	}
+	return sys.Step("copy", func() error { return send(counted{sink, j}) })
+}
+
+// settle leaves a copy's filesystem clean, so that it can later say which blocks are free. A damaged one stays as it is.
+func (v *volume) settle(path string) error {
+	if v.IsBlock() {
+		return nil
+	}
+	err := fs.Settle(v.filesystem, path)
+	if errors.Is(err, errs.Damaged) {
+		slog.Warn("the filesystem is damaged, and is copied as it is", "source", v.ID.String(), "reason", err)
+		return nil
+	}
+	return err
+}

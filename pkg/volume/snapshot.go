@@ -1,0 +1,194 @@
+package volume
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/errs"
+	"github.com/headroom-csi/headroom/pkg/pool"
+	"github.com/headroom-csi/headroom/pkg/size"
+)
+
+// readyWait is how long a call waits for a snapshot whose point in time is fixed. The
+// answer lets an application go on, so it must not wait for a long copy.
+const readyWait = time.Second
+
+// SnapshotRequest describes a snapshot to take.
+type SnapshotRequest struct {
+	Name, Claim string
+	Source      ID
+}
+
+// TakeSnapshot returns the snapshot of that name, once its point in time is fixed.
+func (m *Manager) TakeSnapshot(ctx context.Context, request SnapshotRequest) (Snapshot, error) {
+	j, err := m.joinSnapshot(request)
+	if err == nil {
+		err = j.await(ctx, j.fixed)
+	}
+	if err != nil {
+		return Snapshot{}, err
+	}
+	select {
+	case <-j.ended:
+		err = j.err
+	case <-time.After(readyWait):
+	}
+	snapshot, findErr := m.GetSnapshot(j.made.ID)
+	// After a final code, Kubernetes would forget a snapshot that exists.
+	if err != nil && findErr == nil {
+		return Snapshot{}, errs.Unavailable.Errorf("%w", err)
+	}
+	return snapshot, cmp.Or(err, findErr)
+}
+
+func (m *Manager) joinSnapshot(request SnapshotRequest) (*job, error) {
+	key := SnapshotKeyOf(request.Name)
+	return m.join(key, Copy{Name: request.Name, Claim: request.Claim, Source: request.Source.String(), Snapshot: true}, func(ctx context.Context, j *job) error {
+		p, err := m.pools.WithID(request.Source.Pool)
+		if p = cmp.Or(m.poolWith(key), m.poolWith(pendingKey(key)), p); p == nil {
+			return err
+		}
+		j.made.ID = ID{Node: NodeHash(m.node), Pool: p.ID(), Key: key, Snapshot: true}
+		found, err := m.GetSnapshot(j.made.ID)
+		if errors.Is(err, errs.NotFound) {
+			return m.takeSnapshot(ctx, request, j)
+		}
+		if err = cmp.Or(err, found.Problem, checkSource(found.Source, request.Source.String())); err != nil {
+			return err
+		}
+		j.fix()
+		return m.finishSnapshot(ctx, p, key, nil, j)
+	})
+}
+
+func (m *Manager) takeSnapshot(ctx context.Context, request SnapshotRequest, j *job) error {
+	v, err := m.findUsable(request.Source)
+	if err == nil {
+		err = v.learnSectorSize(ctx)
+	}
+	if err != nil {
+		return ofSource(request.Source, err)
+	}
+	plan := v.planCopy(j.made.ID.Key)
+	plan.Role, plan.Name, plan.Claim, plan.Taken = backend.Snapshot, request.Name, request.Claim, time.Now().UnixNano()
+	if v.pool.Capturing() == backend.Leaning {
+		err = v.snapshotByLeaning(ctx, plan, j)
+	} else {
+		err = v.snapshotDirectly(ctx, plan, j)
+	}
+	if err == nil {
+		slog.InfoContext(ctx, "took snapshot", "snapshot", j.made.ID.String(), "name", plan.Name, "source", plan.Source, "duration", time.Since(time.Unix(0, plan.Taken)))
+	}
+	return err
+}
+
+// awaitRoom comes before the source's lock, so that a wait for space keeps nothing from the source.
+func (v *volume) awaitRoom(ctx context.Context, bytes int64) error {
+	err := v.pool.Await(ctx, bytes, pool.ForNewVolume)
+	if short := (*pool.ShortError)(nil); errors.As(err, &short) {
+		return errs.NoSpace.Errorf("the snapshot needs %s in pool %q, which has room for %s: delete something or add space, or stop the pods and clone the claim elsewhere",
+			size.Format(bytes), v.Pool, size.Format(short.Room))
+	}
+	return err
+}
+
+func (v *volume) snapshotDirectly(ctx context.Context, plan backend.Volume, j *job) error {
+	if err := v.awaitRoom(ctx, plan.Size); err != nil {
+		return err
+	}
+	var draft backend.Draft
+	err := v.whileUnchanged(func(use *use) (err error) {
+		draft, err = v.capture(ctx, use, plan, pool.ForNewVolume, j)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return commit(ctx, draft, func() error { return v.settle(draft.Path()) })
+}
+
+// snapshotByLeaning stores the point in time as a pending entry, which survives a crash, and then copies that out.
+func (v *volume) snapshotByLeaning(ctx context.Context, plan backend.Volume, j *job) error {
+	if err := v.awaitRoom(ctx, plan.Size+v.captureSize(plan)); err != nil {
+		return err
+	}
+	draft, err := allocate(ctx, v.pool, plan, pool.ForNewVolume)
+	if err != nil {
+		return err
+	}
+	pending := plan
+	pending.Key, pending.Role = pendingKey(plan.Key), backend.Pending
+	err = v.whileUnchanged(func(use *use) error {
+		// The rest of one that was being deleted may be in the way.
+		if err := v.pool.Delete(ctx, pending.Key); err != nil {
+			return err
+		}
+		held, err := v.capture(ctx, use, pending, pool.ForGrowth, j)
+		if err != nil {
+			return err
+		}
+		return commit(ctx, held, func() error { return nil })
+	})
+	if err != nil {
+		return errors.Join(err, draft.Abandon(ctx))
+	}
+	j.fix()
+	return v.manager.finishSnapshot(ctx, v.pool, plan.Key, draft, j)
+}
+
+// finishSnapshot copies out and removes a snapshot's pending entry, if it has one. draft may be nil.
+func (m *Manager) finishSnapshot(ctx context.Context, p *pool.Pool, key backend.Key, draft backend.Draft, j *job) error {
+	stored, err := p.Lookup(pendingKey(key))
+	if errors.Is(err, errs.NotFound) {
+		return nil
+	}
+	if err == nil && stored.Leans && !p.Has(key) {
+		err = m.describe(p, stored).copyOut(ctx, key, draft, j)
+	}
+	if err != nil {
+		return err
+	}
+	return p.Delete(ctx, stored.Key)
+}
+
+func (v *volume) copyOut(ctx context.Context, key backend.Key, draft backend.Draft, j *job) (err error) {
+	if draft == nil {
+		plan := backend.Volume{Key: key, Size: v.Size, Record: v.Record}
+		plan.Role = backend.Snapshot
+		// The snapshot was promised already, so it may use the growth reserve.
+		if draft, err = allocate(ctx, v.pool, plan, pool.ForGrowth); err != nil {
+			return err
+		}
+	}
+	return commit(ctx, draft, func() error {
+		device, err := v.pool.Attach(ctx, v.Key)
+		if err == nil {
+			err = v.settle(device.Path)
+		}
+		if err != nil {
+			return err
+		}
+		return fillDraft(draft, j, func(to Receiver) error { return v.sendStored(ctx, v.Key, to) })
+	})
+}
+
+// resumeSnapshots starts again on the snapshots that a crash left pending.
+func (m *Manager) resumeSnapshots(p *pool.Pool, stored []backend.Volume) {
+	for _, one := range stored {
+		if one.Role != backend.Pending || one.Problem != nil {
+			continue
+		}
+		key := SnapshotKeyOf(one.Name)
+		_, _ = m.join(key, Copy{Name: one.Name, Claim: one.Claim, Source: one.Source, Snapshot: true}, func(ctx context.Context, j *job) error {
+			j.made.ID = ID{Node: NodeHash(m.node), Pool: p.ID(), Key: key, Snapshot: true}
+			if one.Leans || p.Has(key) {
+				j.fix()
+			}
+			return m.finishSnapshot(ctx, p, key, nil, j)
+		})
+	}
+}

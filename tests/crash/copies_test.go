@@ -1,0 +1,120 @@
+package crash
+
+import (
+	"fmt"
+	"os"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/headroom-csi/headroom/pkg/volume"
+	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/rig"
+)
+
+// copying is one case of the sweep of copies: a call that makes a snapshot or a volume, or one that deletes it.
+type copying struct {
+	name           string
+	make, unmake   func() error
+	path           string
+	check          func()
+	interruptsMake bool
+}
+
+var copyInterruptions = []interruption{{mode: "fail"}, {mode: "kill", restart: true}, {mode: "kill", restart: true, opposite: true}}
+
+// TestSweepOfCopies interrupts each step of a snapshot, its deletion, a restore and a clone, with a writer on the source.
+func TestSweepOfCopies(t *testing.T) {
+	var points atomic.Int64
+	t.Cleanup(func() { t.Logf("swept %d points", points.Load()) })
+	for _, kind := range rig.CopyKinds {
+		// Ext4's smallest volume is the quickest to wipe, and xfs needs no guest.
+		for _, content := range []string{map[bool]string{true: rig.Ext4, false: rig.XFS}[kind.LVM], rig.Block} {
+			if testing.Short() && (kind.LVM || kind.Thin || content == rig.Block) {
+				continue
+			}
+			lab.Run(t, kind.Name+"/"+content, kind.Need(content), func(t *testing.T) {
+				t.Parallel()
+				s := newSweep(t, kind, content)
+				s.reach(published)
+				if !kind.CopiesLive(content) {
+					s.reach(staged)
+				}
+				kept := s.v.Snapshot()
+				for _, c := range s.copyings(kept) {
+					points.Add(everyPoint(s, c.name, copyInterruptions, func(how interruption, step int) (string, bool) { return s.interruptCopy(c, how, step) }))
+				}
+				require.NoError(t, kept.Delete())
+				s.check(false)
+			})
+		}
+	}
+}
+
+func (s *sweep) copyings(kept *rig.Snapshot) (all []copying) {
+	snapshot := foreseeSnapshot(s.v)
+	check := func(v *rig.Volume) {
+		if v.Fsck(); v.Content != rig.Block {
+			require.Equal(s, v.Size, v.SuperblockSize())
+		}
+		rig.RequirePrefix(s, v.Mount().DataPath(), s.records)
+		v.Unmount()
+	}
+	taking := copying{"snapshot", snapshot.Finish, snapshot.Delete, s.d.Pool.PathOf(snapshot.ID), func() {
+		restored := snapshot.PlanRestore(s.v.Size).Made()
+		check(restored)
+		require.NoError(s, restored.Delete())
+	}, true}
+	deleting := taking
+	deleting.name, deleting.interruptsMake = "delete snapshot", false
+	all = append(all, taking, deleting)
+	for name, v := range map[string]*rig.Volume{"restore": kept.PlanRestore(s.v.Size + growthStep), "clone": s.v.PlanClone(s.v.Size + growthStep)} {
+		all = append(all, copying{name, v.Create, v.Delete, foresee(s, s.d, v).Path(), func() { check(v) }, true})
+	}
+	return all
+}
+
+func foreseeSnapshot(v *rig.Volume) *rig.Snapshot {
+	snapshot := v.PlanSnapshot()
+	id, _ := volume.ParseID(v.ID)
+	id.Key, id.Snapshot = volume.SnapshotKeyOf(snapshot.Name), true
+	snapshot.ID = id.String()
+	return snapshot
+}
+
+func (s *sweep) interruptCopy(c copying, how interruption, step int) (name string, fired bool) {
+	call, opposite := c.make, c.unmake
+	if !c.interruptsMake {
+		require.NoError(s, c.make())
+		call, opposite = opposite, call
+	}
+	var writer rig.Writer
+	if s.state == published {
+		writer = rig.StartWriter(s, s.v.DataPath())
+	}
+	require.NoError(s, os.WriteFile(s.faultFile(), fmt.Append(nil, how.mode, " ", step), 0o600))
+	err := call()
+	name, fired = s.disarm()
+	require.True(s, err == nil || fired, "%v", err)
+	if how.restart {
+		s.d.Restart()
+	}
+	if how.opposite {
+		call = opposite
+	}
+	require.NoError(s, call(), "the second call must work at the first try")
+	if writer.Writer != nil {
+		writer.Advance()
+		writer.Stop()
+	}
+	if c.interruptsMake != how.opposite {
+		c.check()
+		require.NoError(s, c.unmake())
+	}
+	require.NoFileExists(s, c.path)
+	// Only the source and the kept snapshot are left.
+	rig.Eventually(s, "all space is back", func() bool { return s.d.Capacity("default") == sweepPool-2*s.v.Size })
+	require.Len(s, s.d.Pool.Stored(s), 2)
+	return name, fired
+}
