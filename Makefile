@@ -8,10 +8,11 @@ MODULE := github.com/headroom-csi/headroom
 BUILD := CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X $(MODULE)/pkg/driver.release=$(VERSION)'
 # Tests on devices are never cached: their result depends on the machine.
 LAB_TEST := CGO_ENABLED=0 go test -count=1 -trimpath -timeout 3h -exec '"$(CURDIR)/hack/as-root"'
+BENCHMARK = $(LAB_TEST) -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x
 GOLANGCI_LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 HELM = $(or $(shell command -v helm),go run ./tests/cluster/cmd helm)
 
-.PHONY: build install image dist manifests demo test crash lint bench bench-cluster cluster cluster-down e2e-smoke e2e clean lab-tools cluster-tools
+.PHONY: build install image dist manifests demo test crash lint bench bench-node bench-scale bench-cluster cluster cluster-down e2e-smoke e2e clean lab-tools cluster-tools
 
 build:
 	$(BUILD) -o bin/headroom ./cmd/driver
@@ -62,8 +63,11 @@ lint:
 	$(GOLANGCI_LINT) run
 	shellcheck .ci/run hack/* deploy/image/collect tests/lab/init.sh
 
-bench: lab-tools
-	$(LAB_TEST) -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x ./tests/bench/socket
+bench: bench-node $(if $(BENCH),,bench-scale bench-cluster)
+
+bench-node: lab-tools
+	@hack/need bench
+	$(BENCHMARK) ./tests/bench/socket
 
 cluster-tools: lab-tools
 	@hack/need cluster
@@ -82,8 +86,11 @@ e2e: cluster-tools
 	go test -count=1 ./tests/chart
 	$(LAB_TEST) -v ./tests/e2e
 
+bench-scale: cluster-tools
+	$(BENCHMARK) ./tests/bench/scale
+
 bench-cluster: cluster-tools
-	$(LAB_TEST) -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x ./tests/bench/kubernetes $(if $(CLASSES),-classes '$(CLASSES)')
+	$(BENCHMARK) ./tests/bench/kubernetes $(if $(CLASSES),-classes '$(CLASSES)') $(if $(CHART),-chart '$(CHART)')
 
 clean:
 	rm -rf bin dist

@@ -63,7 +63,7 @@ func (f *storageFlags) open(ctx context.Context, reserve size.Amount, patience t
 	if err != nil {
 		return storage{}, fmt.Errorf("--endpoint: %w", err)
 	}
-	config := volume.Config{Node: strings.TrimSpace(f.node), StateDir: f.stateDir, Patience: patience, FreezeLimit: f.freezeLimit}
+	config := volume.Config{Node: strings.TrimSpace(f.node), StateDir: f.stateDir, Patience: patience, FreezeLimit: f.freezeLimit, Open: pool.Open}
 	if f.freezeLimit <= 0 {
 		return storage{}, fmt.Errorf("--freeze-limit %s: give a time above zero, such as 10s", f.freezeLimit)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,6 +28,8 @@ type Config struct {
 	Patience time.Duration
 	// FreezeLimit is the longest that a copy may keep a filesystem frozen.
 	FreezeLimit time.Duration
+	// Open opens a pool, given the state directory. It is pool.Open, except in simulations.
+	Open func(context.Context, pool.Spec, *os.Root) (*pool.Pool, error)
 }
 
 // CheckHost fails, naming the fix, if this process could not serve volumes.
@@ -53,7 +56,7 @@ func Start(ctx context.Context, config Config) (*Manager, error) {
 		jobs: jobs{lifetime: ctx, byKey: map[backend.Key]*job{}}, readers: readers{counts: map[backend.Key]int{}},
 	}
 	m.pools = pool.Start(ctx, config.Pools, func(ctx context.Context, spec pool.Spec) (*pool.Pool, error) {
-		p, err := pool.Open(ctx, spec, book.root)
+		p, err := config.Open(ctx, spec, book.root)
 		// Only now is the pool's last owner sure to have ended. An application goes on even if its pool does not open.
 		watchdog.ThawOverdue(ctx, config.StateDir)
 		if err != nil {

@@ -52,6 +52,8 @@ type Cluster struct {
 	Dir string
 	// Source is the checkout. The others are cached directories of programs.
 	Source, Tools, Runtime, Sidecars string
+	// Bare says that only etcd and the API server run.
+	Bare bool
 }
 
 const descriptionFile = "cluster.json"
@@ -83,29 +85,47 @@ const (
 )
 
 // Up starts a cluster and installs the driver, built from the checkout. On an error too, call Down.
-func Up(ctx context.Context, lifetime Lifetime) (c *Cluster, err error) {
-	c = &Cluster{}
+func Up(ctx context.Context, lifetime Lifetime) (*Cluster, error) {
+	c := &Cluster{}
+	return c, c.up(ctx,
+		step{"getting the programs", c.getPrograms},
+		step{"building the images and disks", c.makeDisks},
+		step{"booting", func(ctx context.Context) error { return c.boot(ctx, lifetime) }},
+		step{"waiting for the nodes", c.AwaitNodes},
+		step{"adding the snapshot CRDs", func(ctx context.Context) error { return c.SnapshotCRDs(ctx, "apply") }},
+		step{"installing the driver", func(ctx context.Context) error { return c.Install(ctx) }})
+}
+
+// UpWithoutNodes is Up for an API server alone. It holds the chart's objects, and nothing acts on them.
+func UpWithoutNodes(ctx context.Context) (*Cluster, error) {
+	c := &Cluster{Bare: true}
+	return c, c.up(ctx,
+		step{"getting the programs", c.getPrograms},
+		step{"booting", func(ctx context.Context) error { return c.boot(ctx, WithThisProcess) }},
+		step{"installing the chart", func(ctx context.Context) error {
+			_, err := c.Run(ctx, "helm", "install", "headroom", Chart)
+			return err
+		}})
+}
+
+type step struct {
+	name string
+	run  func(context.Context) error
+}
+
+func (c *Cluster) up(ctx context.Context, steps ...step) (err error) {
 	if c.Dir, err = os.MkdirTemp("/var/tmp", "headroom-cluster-"); err != nil {
-		return c, err
+		return err
 	}
 	start := time.Now()
-	for _, step := range []struct {
-		name string
-		run  func(context.Context) error
-	}{
-		{"getting the programs", c.getPrograms},
-		{"building the images and disks", c.makeDisks},
-		{"booting", func(ctx context.Context) error { return c.boot(ctx, lifetime) }},
-		{"adding the snapshot CRDs", func(ctx context.Context) error { return c.SnapshotCRDs(ctx, "apply") }},
-		{"installing the driver", func(ctx context.Context) error { return c.Install(ctx) }},
-	} {
+	for _, step := range steps {
 		fmt.Printf("cluster: %s (at %s)\n", step.name, time.Since(start).Round(time.Second))
 		if err := step.run(ctx); err != nil {
-			return c, fmt.Errorf("%s: %w", step.name, err)
+			return fmt.Errorf("%s: %w", step.name, err)
 		}
 	}
 	fmt.Printf("cluster: ready (at %s)\n", time.Since(start).Round(time.Second))
-	return c, nil
+	return nil
 }
 
 func (c *Cluster) getPrograms(ctx context.Context) (err error) {
@@ -181,7 +201,10 @@ func (c *Cluster) boot(ctx context.Context, lifetime Lifetime) error {
 		return err
 	}
 	go func() { _ = daemon.Wait() }()
-	return c.AwaitNodes(ctx)
+	return await(ctx, func(ctx context.Context) error {
+		_, err := c.Run(ctx, "kubectl", "get", "--raw=/readyz")
+		return err
+	})
 }
 
 // await repeats a check until it passes, and otherwise returns its last error.

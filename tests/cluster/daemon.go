@@ -134,8 +134,10 @@ func (c *Cluster) Daemon(ctx context.Context) error {
 	for i, name := range Nodes {
 		parts[name] = c.node(i)
 	}
-	for _, p := range parts {
-		p.start()
+	for name, p := range parts {
+		if !c.Bare || name == "etcd" || name == "kube-apiserver" {
+			p.start()
+		}
 	}
 	control, err := new(net.ListenConfig).Listen(ctx, "unix", c.path(controlSocket))
 	if err != nil {

@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/tools/clientcmd/api"
@@ -43,8 +44,16 @@ rules:
   - {level: Metadata, userGroups: ["system:serviceaccounts:` + Namespace + `"]}
 `
 
-// AuditLog returns the file that lists the API requests of the driver's pods.
-func (c *Cluster) AuditLog() string { return c.path("audit.log") }
+// OwnRequests counts the API requests that the driver's own code has made, apart from watches.
+func (c *Cluster) OwnRequests() (count int, err error) {
+	log, err := os.ReadFile(c.path("audit.log"))
+	for line := range strings.Lines(string(log)) {
+		if strings.Contains(line, `"userAgent":"headroom/`) && !strings.Contains(line, `"verb":"watch"`) {
+			count++
+		}
+	}
+	return count, err
+}
 
 // writeSettings writes the keys and configuration files. entrance is the address that leads to the API server from outside.
 func (c *Cluster) writeSettings(entrance string) error {

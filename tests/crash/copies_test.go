@@ -29,8 +29,12 @@ func TestSweepOfCopies(t *testing.T) {
 	var points atomic.Int64
 	t.Cleanup(func() { t.Logf("swept %d points", points.Load()) })
 	for _, kind := range rig.CopyKinds {
-		// Ext4's smallest volume is the quickest to wipe, and xfs needs no guest.
-		for _, content := range []string{map[bool]string{true: rig.Ext4, false: rig.XFS}[kind.LVM], rig.Block} {
+		contents := []string{rig.XFS, rig.Block}
+		// In a guest each point takes seconds. Ext4's smallest volume is the quickest to wipe, and has every step of a block volume.
+		if kind.LVM {
+			contents = []string{rig.Ext4}
+		}
+		for _, content := range contents {
 			if testing.Short() && (kind.LVM || kind.Thin || content == rig.Block) {
 				continue
 			}

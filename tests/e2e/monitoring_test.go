@@ -57,14 +57,7 @@ func TestDashboardAlertsAndDocsNameRealMetrics(t *testing.T) {
 func TestIdleDriverAsksTheAPIForNothing(t *testing.T) {
 	s := scene.New(t)
 	s.Run("writer", "", s.NewClaim("data", "headroom", "64Mi", limit("1Gi")))
-	requests := func() (count int) {
-		for line := range strings.Lines(string(rig.Must(os.ReadFile(scene.Cluster.AuditLog()))(t))) {
-			if strings.Contains(line, `"userAgent":"headroom/`) && !strings.Contains(line, `"verb":"watch"`) {
-				count++
-			}
-		}
-		return count
-	}
+	requests := func() int { return rig.Must(scene.Cluster.OwnRequests())(t) }
 	before := requests()
 	require.Positive(t, before, "the audit log shows the driver's start")
 	require.Never(t, func() bool { return requests() != before }, 30*time.Second, 5*time.Second)

@@ -36,7 +36,7 @@ func TestRestoreOnAnotherNodeAndPool(t *testing.T) {
 		s.NewSnapshot(name, "headroom", name)
 	}
 	s.AwaitSnapshots(sources...)
-	require.Regexp(t, `(?m)^xfs +xfs +node-1 +lvm +956Mi +\w+ +ready$`, s.Kubectl("headroom", "status"))
+	require.Regexp(t, `(?m)^xfs +xfs +node-1 +lvm +956Mi +\w+ +ready$`, plugin(t, s, "status"))
 	s.Grow("1500M", sources...)
 	pod.RequireSees("1500M")
 	pod.RequireUndisturbed()
@@ -60,7 +60,7 @@ func TestRestoreOnAnotherNodeAndPool(t *testing.T) {
 	pod.RequireUndisturbed()
 
 	s.Kubectl("delete", "volumesnapshot", "--all")
-	s.Eventually("the snapshots have left the disks", func() bool { return !strings.Contains(s.Kubectl("headroom", "status"), "SNAPSHOT") })
+	s.Eventually("the snapshots have left the disks", func() bool { return !strings.Contains(plugin(t, s, "status"), "SNAPSHOT") })
 }
 
 func TestDocumentedBackupAndMove(t *testing.T) {

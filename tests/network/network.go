@@ -87,7 +87,7 @@ func (n *Network) Join(name string, storage *rig.Pool) *Member {
 	m := &Member{Driver: rig.NewDriver(t, storage)}
 	m.ControllerClient, m.Topology = n.controller, driver.TopologyOf(name)
 	specs := rig.Must(pool.ParseSpecs([]string{storage.Settings}, size.Amount{}))(t)
-	volumes := rig.Must(volume.Start(context.Background(), volume.Config{Node: name, Pools: specs, StateDir: m.StateDir(), Patience: rig.Patience, FreezeLimit: rig.Patience}))(t)
+	volumes := rig.Must(volume.Start(context.Background(), volume.Config{Node: name, Pools: specs, StateDir: m.StateDir(), Patience: rig.Patience, FreezeLimit: rig.Patience, Open: pool.Open}))(t)
 	t.Cleanup(func() { require.NoError(t, volumes.Close()) })
 	m.NodeClient = csi.NewNodeClient(serveLocally(t, name, func(s *grpc.Server) { csi.RegisterNodeServer(s, &driver.Node{Volumes: volumes}) }))
 

@@ -2,6 +2,8 @@ package scene
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 
 	"github.com/stretchr/testify/require"
@@ -123,7 +125,7 @@ func (s *Scene) NodeOf(claim string) string {
 func (s *Scene) Capacity(class, node string) int64 {
 	s.t.Helper()
 	for _, one := range rig.Must(Client.StorageV1().CSIStorageCapacities("").List(s.Ctx, meta.ListOptions{}))(s.t).Items {
-		if one.StorageClassName == class && one.NodeTopology.MatchLabels["headroom-csi.io/node"] == node {
+		if one.StorageClassName == class && slices.Contains(slices.Collect(maps.Values(one.NodeTopology.MatchLabels)), node) {
 			return one.Capacity.Value()
 		}
 	}

@@ -21,9 +21,10 @@ func place() string {
 }
 
 // newPool keeps a loop pool off the lab's scratch filesystem, which on the host is a loop device itself.
+// The kinds on ext4 expect the host's own disk to have no reflinks.
 func newPool(b *testing.B, kind rig.Kind, bytes int64) *rig.Pool {
 	b.Helper()
-	if kind.LVM || lab.InGuest() {
+	if kind.LVM || lab.InGuest() || kind.Host == rig.XFS {
 		return kind.NewPool(b, bytes)
 	}
 	return kind.LoopPool(rig.DirIn(b, lab.Shared()))
@@ -42,7 +43,7 @@ func BenchmarkGrowth(b *testing.B) {
 				for range rounds {
 					driver.Time(func() { ours.Grow(ours.Size + step) })
 					theirs.Size += step
-					tools.Time(func() { growWithTools(b, d.Pool, theirs, device) })
+					tools.Time(func() { growWithTools(b, d.Pool, filesystem, theirs.Path(), device, theirs.Staging, theirs.Size) })
 					ours.RequireSeen()
 					theirs.RequireSeen()
 				}
@@ -52,20 +53,16 @@ func BenchmarkGrowth(b *testing.B) {
 	}
 }
 
-func growWithTools(b *testing.B, pool *rig.Pool, v *rig.Volume, device string) {
+func growWithTools(b *testing.B, pool *rig.Pool, filesystem, image, device, mounted string, bytes int64) {
 	b.Helper()
-	switch {
-	case pool.LVM:
-		pool.Run(b, "lvextend", "--resizefs", "--size", fmt.Sprint(v.Size, "b"), v.Path())
+	if pool.LVM {
+		pool.Run(b, "lvextend", "--resizefs", "--size", fmt.Sprint(bytes, "b"), image)
 		return
-	case pool.Thin:
-		rig.Run(b, "truncate", "--size", fmt.Sprint(v.Size), v.Path())
-	default:
-		rig.Run(b, "fallocate", "--length", fmt.Sprint(v.Size), v.Path())
 	}
+	sizeImage(b, pool, image, bytes)
 	rig.Run(b, "losetup", "--set-capacity", device)
-	if v.Content == rig.XFS {
-		rig.Run(b, "xfs_growfs", v.Staging)
+	if filesystem == rig.XFS {
+		rig.Run(b, "xfs_growfs", mounted)
 	} else {
 		rig.Run(b, "resize2fs", device)
 	}

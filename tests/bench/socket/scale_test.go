@@ -20,25 +20,33 @@ import (
 	"github.com/headroom-csi/headroom/tests/rig"
 )
 
-var calls = []string{"create", "stage", "publish", "stats", "grow", "capacity", "unpublish", "unstage", "delete"}
-
-// timeCalls takes new xfs volumes through their life.
-func timeCalls(b *testing.B, d *rig.Driver) []bench.Samples {
+// compareCrowds times the calls beside each number of volumes, which add makes, and prints the last against the first.
+func compareCrowds(b *testing.B, d *rig.Driver, rounds int, counts []int, add func()) {
 	b.Helper()
-	times := make([]bench.Samples, len(calls))
-	for range 41 {
-		v := d.Plan(rig.XFS, size.GiB)
-		for i, call := range []func() error{
-			v.Create, v.Stage, v.Publish,
-			func() error { _, err := v.Stats(); return err },
-			func() error { _, err := v.Expand(2 * size.GiB); return err },
-			func() error { d.Capacity("default"); return nil },
-			v.Unpublish, v.Unstage, v.Delete,
-		} {
-			times[i].Time(func() { require.NoError(b, call()) })
+	lives, present := make([]life, len(counts)), 0
+	for i, count := range counts {
+		for ; present < count; present++ {
+			add()
+		}
+		rig.Run(b, "sync")
+		for range rounds {
+			lives[i].throughSocket(b, d, rig.XFS, 300*size.MiB)
 		}
 	}
-	return times
+	for i, call := range calls {
+		bench.Row(call, lives[0][i], lives[1][i], lives[2][i], bench.Ratio(lives[2][i], lives[0][i]))
+	}
+	fmt.Printf("| resident with %d volumes | %.1f MiB |\n", present, float64(d.Resident())/float64(size.MiB))
+	var start bench.Samples
+	start.Time(d.Restart)
+	fmt.Printf("| restart with %d volumes | %s ms |\n", present, start.Median())
+}
+
+func BenchmarkCrowdedGroup(b *testing.B) {
+	lab.Run(b, "thick-lvm", lab.LVM, func(b *testing.B) {
+		d := rig.Start(b, newPool(b, rig.ThickLVM, 16*size.GiB))
+		compareCrowds(b, d, 3, []int{10, 100, 200}, func() { d.Create(rig.Block, 4*size.MiB) })
+	})
 }
 
 func cpuTime(b *testing.B) time.Duration {
@@ -48,30 +56,17 @@ func cpuTime(b *testing.B) time.Duration {
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
-// BenchmarkThousandVolumes compares a node with 1,000 mounted volumes with one that has 10, and then watches the 1,000.
+// BenchmarkThousandVolumes compares a node with 1,000 mounted volumes with one that has 10 and 100, and then watches the 1,000.
 func BenchmarkThousandVolumes(b *testing.B) {
 	lab.Run(b, "thin-loop", 0, func(b *testing.B) {
 		d := rig.Start(b, newPool(b, rig.ThinLoop, size.TiB).With("overcommit=1000"))
 		var orders router.Orders
-		fillTo := func(count int) {
-			for len(orders.List) < count {
-				v := d.Create(rig.Ext4, 512*size.MiB)
-				v.Capability = rig.Capability(rig.Ext4, "noinit_itable")
-				grow := router.Thresholds{UsedPercent: 80, By: size.Amount{Percent: 25}}
-				orders.List = append(orders.List, router.Order{ID: v.Mount().ID, Claim: "bench/" + v.Name, Grow: grow})
-			}
-			rig.Run(b, "sync")
-		}
-		fillTo(10)
-		few := timeCalls(b, d)
-		fillTo(1000)
-		for i, many := range timeCalls(b, d) {
-			bench.Compare(calls[i], many, few[i])
-		}
-		fmt.Printf("| resident with 1,000 volumes | %.1f MiB |\n", float64(d.Resident())/float64(size.MiB))
-		var start bench.Samples
-		start.Time(d.Restart)
-		fmt.Printf("| restart with 1,000 volumes | %.0f ms |\n", start.Quantile(0.5))
+		compareCrowds(b, d, 41, []int{10, 100, 1000}, func() {
+			v := d.Create(rig.Ext4, 512*size.MiB)
+			v.Capability = rig.Capability(rig.Ext4, "noinit_itable")
+			grow := router.Thresholds{UsedPercent: 80, By: size.Amount{Percent: 25}}
+			orders.List = append(orders.List, router.Order{ID: v.Mount().ID, Claim: "bench/" + v.Name, Grow: grow})
+		})
 		d.Kill()
 		fmt.Printf("| watching 1,000 idle 512Mi volumes | %.2f%% of a core |\n", 100*watchingCost(b, d, orders))
 	})
@@ -83,7 +78,7 @@ func watchingCost(b *testing.B, d *rig.Driver, orders router.Orders) float64 {
 	slog.SetLogLoggerLevel(slog.LevelWarn)
 	specs, err := pool.ParseSpecs([]string{d.Pool.Settings}, size.Amount{})
 	require.NoError(b, err)
-	volumes, err := volume.Start(b.Context(), volume.Config{Node: "node-a", Pools: specs, StateDir: d.StateDir(), Patience: time.Minute})
+	volumes, err := volume.Start(b.Context(), volume.Config{Node: "node-a", Pools: specs, StateDir: d.StateDir(), Patience: time.Minute, Open: pool.Open})
 	require.NoError(b, err)
 	ctx, stop := context.WithCancel(b.Context())
 	defer func() { stop(); require.NoError(b, volumes.Close()) }()

@@ -1,0 +1,108 @@
+package socket
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/headroom-csi/headroom/pkg/size"
+	"github.com/headroom-csi/headroom/tests/bench"
+	"github.com/headroom-csi/headroom/tests/lab"
+	"github.com/headroom-csi/headroom/tests/rig"
+)
+
+var fioJobs = []struct{ name, options string }{
+	{"4 KiB random reads", "--rw=randread --bs=4k --iodepth=16"},
+	{"4 KiB random writes", "--rw=randwrite --bs=4k --iodepth=16"},
+	{"1 MiB sequential writes", "--rw=write --bs=1m --iodepth=4"},
+	{"4 KiB writes, each with an fsync", "--rw=write --bs=4k --fsync=1"},
+}
+
+const fioFile = 512 * size.MiB
+
+// fio runs one job on each file in turn, and returns the operations a second on each.
+func fio(b *testing.B, options string, files []string) (rates []float64) {
+	b.Helper()
+	args := append(strings.Fields("fio --output-format=json --thread --ioengine=libaio --direct=1 --time_based --runtime=1 --stonewall "+options), fmt.Sprint("--size=", fioFile))
+	for _, file := range files {
+		args = append(args, "--name=job", "--filename="+file)
+	}
+	var report struct {
+		Jobs []struct{ Read, Write struct{ IOPS float64 } }
+	}
+	require.NoError(b, json.Unmarshal([]byte(rig.Run(b, args...)), &report))
+	require.Len(b, report.Jobs, len(files))
+	for _, job := range report.Jobs {
+		rates = append(rates, job.Read.IOPS+job.Write.IOPS)
+	}
+	return rates
+}
+
+func mountNewExt4(b *testing.B, device string) string {
+	b.Helper()
+	point := rig.Dir(b) + "/mount"
+	rig.Run(b, "mkfs.ext4", "-q", "-E", "nodiscard,lazy_itable_init=0,lazy_journal_init=0", device)
+	rig.Run(b, "mount", "-o", "X-mount.mkdir", device, point)
+	return point
+}
+
+// BenchmarkDataPath compares a volume with the same device made by hand, and with ext4 straight on the disk beneath.
+// Each round runs the three back to back, in a new order, and the shares are the medians of the rounds' own.
+func BenchmarkDataPath(b *testing.B) {
+	const rounds, bytes = 15, 2 * size.GiB
+	for _, kind := range []rig.Kind{rig.ThickLoop, rig.ThickLVM} {
+		lab.Run(b, kind.Name, kind.Need(), func(b *testing.B) {
+			pool := newPool(b, kind, 4*bytes)
+			device, raw := "/dev/"+pool.Group+"/plain", pool.Dir
+			if kind.LVM {
+				pool.Run(b, "lvcreate", "--size", fmt.Sprint(bytes, "b"), "--name", "plain", pool.Group)
+				raw = mountNewExt4(b, rig.Disk(b, rig.Dir(b), bytes))
+			} else {
+				sizeImage(b, pool, pool.Dir+"/plain", bytes)
+				device = rig.Run(b, "losetup", "--find", "--show", "--direct-io=on", pool.Dir+"/plain")
+			}
+			v := rig.Start(b, pool).Create(rig.Ext4, bytes).Mount()
+			files := []string{v.DataPath(), mountNewExt4(b, device) + "/data", raw + "/data"}
+			for _, file := range files {
+				fill(b, file, fioFile, false)
+			}
+			for _, job := range fioJobs {
+				var ours, ofHandMade, ofRaw []float64
+				for round := range rounds {
+					first := round % len(files)
+					rates := fio(b, job.options, slices.Concat(files[first:], files[:first]))
+					rates = slices.Concat(rates[len(files)-first:], rates[:len(files)-first])
+					ours, ofHandMade, ofRaw = append(ours, rates[0]), append(ofHandMade, 100*rates[0]/rates[1]), append(ofRaw, 100*rates[0]/rates[2])
+				}
+				bench.Row(kind.Name, place(), job.name, bench.Spread(ours, "/s"), bench.Spread(ofHandMade, "%"), bench.Spread(ofRaw, "%"))
+			}
+		})
+	}
+}
+
+// BenchmarkStall gives the longest that a writer's fsync took during a growth, and in the same time without one.
+func BenchmarkStall(b *testing.B) {
+	for _, kind := range []rig.Kind{rig.ThickLoop, rig.ThickLVM, rig.ThinLVM} {
+		for _, filesystem := range []string{rig.Ext4, rig.XFS} {
+			lab.Run(b, kind.Name+"/"+filesystem, kind.Need(filesystem), func(b *testing.B) {
+				v := rig.Start(b, newPool(b, kind, 16*size.GiB)).Create(filesystem, size.GiB).Mount()
+				writer := rig.StartWriter(b, v.DataPath())
+				var growing, idle bench.Samples
+				for range 11 {
+					start, _ := time.Now(), writer.Longest()
+					v.Grow(v.Size + size.GiB)
+					writer.Advance()
+					growing = append(growing, writer.Longest())
+					time.Sleep(time.Since(start))
+					idle = append(idle, writer.Longest())
+				}
+				bench.Row(kind.Name+", "+filesystem, place(), growing, idle)
+			})
+		}
+	}
+}
