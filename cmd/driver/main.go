@@ -12,13 +12,15 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/headroom-csi/headroom/pkg/driver"
+	"github.com/headroom-csi/headroom/pkg/sys/loop"
 )
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	// A second signal ends the process at once.
 	context.AfterFunc(ctx, stop)
-	if err := rootCommand().ExecuteContext(ctx); err != nil {
+	err := rootCommand().ExecuteContext(ctx)
+	if loop.AwaitRemovals(); err != nil {
 		fmt.Fprintln(os.Stderr, "headroom:", driver.OneLine(err))
 		os.Exit(1)
 	}

@@ -1,8 +1,6 @@
 package main
 
 import (
-	"slices"
-
 	"github.com/spf13/cobra"
 
 	"github.com/headroom-csi/headroom/pkg/pool"
@@ -23,7 +21,7 @@ func watchdogCommand() *cobra.Command {
 			}
 			var groups []string
 			for _, spec := range specs {
-				if spec.Type == pool.LVM && !slices.Contains(groups, spec.Group) {
+				if spec.Type == pool.LVM {
 					groups = append(groups, spec.Group)
 				}
 			}

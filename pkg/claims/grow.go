@@ -7,6 +7,8 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
@@ -120,4 +122,11 @@ func (s *subject) takeBack(ctx context.Context) error {
 func (s *subject) request(ctx context.Context, bytes int64) error {
 	text := size.Format(bytes)
 	return s.patch(ctx, fmt.Sprintf(`%q:%q`, autogrow.RaisedAnnotation, text), fmt.Sprintf(`"resources":{"requests":{"storage":%q}}`, text))
+}
+
+// patch changes one annotation and the given part of the spec, unless the claim has changed since it was read.
+func (s *subject) patch(ctx context.Context, annotation, spec string) error {
+	patch := fmt.Appendf(nil, `{"metadata":{"resourceVersion":%q,"annotations":{%s}},"spec":{%s}}`, s.claim.ResourceVersion, annotation, spec)
+	_, err := s.keeper.client.PersistentVolumeClaims(s.claim.Namespace).Patch(ctx, s.claim.Name, types.MergePatchType, patch, meta.PatchOptions{})
+	return err
 }

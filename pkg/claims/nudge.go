@@ -5,9 +5,6 @@ import (
 	"fmt"
 	"time"
 
-	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
-
 	"github.com/headroom-csi/headroom/pkg/autogrow"
 )
 
@@ -35,20 +32,14 @@ func (s *subject) nudge(ctx context.Context) error {
 	if s.nudging.request != request {
 		s.nudging = nudging{request: request, since: time.Now()}
 	}
-	if wait := overlookedAfter - time.Since(s.nudging.since); s.nudging.done || wait > 0 {
-		if wait > 0 {
-			s.keeper.queue.AddAfter(s.name(), wait)
-		}
+	if s.nudging.done {
+		return nil
+	}
+	if wait := overlookedAfter - time.Since(s.nudging.since); wait > 0 {
+		s.keeper.queue.AddAfter(s.name(), wait)
 		return nil
 	}
 	err := s.patch(ctx, fmt.Sprintf(`%q:""`, autogrow.NudgeAnnotation), "")
 	s.nudging.done = err == nil
-	return err
-}
-
-// patch changes one annotation and the given part of the spec, unless the claim has changed since it was read.
-func (s *subject) patch(ctx context.Context, annotation, spec string) error {
-	patch := fmt.Appendf(nil, `{"metadata":{"resourceVersion":%q,"annotations":{%s}},"spec":{%s}}`, s.claim.ResourceVersion, annotation, spec)
-	_, err := s.keeper.client.PersistentVolumeClaims(s.claim.Namespace).Patch(ctx, s.claim.Name, types.MergePatchType, patch, meta.PatchOptions{})
 	return err
 }

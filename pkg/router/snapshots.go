@@ -7,6 +7,8 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/headroom-csi/headroom/pkg/driver"
 	"github.com/headroom-csi/headroom/pkg/errs"
@@ -27,7 +29,12 @@ func (c *Controller) CreateSnapshot(ctx context.Context, req *csi.CreateSnapshot
 	if err != nil {
 		return nil, err
 	}
-	return sendTo(ctx, c.Hub, request.Source, csi.ControllerClient.CreateSnapshot, req)
+	response, err := sendTo(ctx, c.Hub, request.Source, csi.ControllerClient.CreateSnapshot, req)
+	// The snapshotter takes this code to mean "may still come", and would not let the VolumeSnapshot be deleted.
+	if failure := status.Convert(err); failure.Code() == codes.ResourceExhausted {
+		return nil, status.Error(codes.FailedPrecondition, failure.Message())
+	}
+	return response, err
 }
 
 // DeleteSnapshot implements csi.ControllerServer.

@@ -94,7 +94,12 @@ func (j *job) await(ctx context.Context, milestone <-chan struct{}) error {
 	}
 	select {
 	case <-j.ended:
-		return j.err
+		select {
+		case <-milestone:
+			return nil
+		default:
+			return j.err
+		}
 	case <-milestone:
 		return nil
 	case <-late:

@@ -121,6 +121,8 @@ func (v *volume) Send(ctx context.Context, to Receiver) error {
 		return v.sendStored(ctx, v.Key, to)
 	}
 	plan := v.planCopy(KeyOf(rand.Text()))
+	// A wait for space must not keep the source locked. A lack of it is dealt with below.
+	_ = v.pool.Await(ctx, v.captureSize(plan), pool.ForGrowth)
 	var held backend.Draft
 	err := v.whileUnchanged(func(use *use) error {
 		live, err := v.isLive(use)

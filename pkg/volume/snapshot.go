@@ -37,12 +37,11 @@ func (m *Manager) TakeSnapshot(ctx context.Context, request SnapshotRequest) (Sn
 		err = j.err
 	case <-time.After(readyWait):
 	}
-	snapshot, findErr := m.GetSnapshot(j.made.ID)
-	// After a final code, Kubernetes would forget a snapshot that exists.
-	if err != nil && findErr == nil {
-		return Snapshot{}, errs.Unavailable.Errorf("%w", err)
+	// After any other failure the point in time is safe: the caller must learn the id, and its next call copies again.
+	if errors.Is(err, errs.Damaged) {
+		return Snapshot{}, err
 	}
-	return snapshot, cmp.Or(err, findErr)
+	return m.GetSnapshot(j.made.ID)
 }
 
 func (m *Manager) joinSnapshot(request SnapshotRequest) (*job, error) {

@@ -3,6 +3,7 @@ package watchdog
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -18,28 +19,23 @@ const (
 
 // Run thaws and resumes whatever outlives its limit, until ctx ends. groups are the volume groups of the LVM pools.
 func Run(ctx context.Context, stateDir string, groups []string) {
-	// Each has its own loop, so that an lvm command that hangs keeps nothing else waiting.
-	for _, group := range groups {
-		since := map[string]time.Time{}
-		go wait.UntilWithContext(ctx, func(ctx context.Context) { since = resumeOverdue(ctx, group, since) }, pollEvery)
+	// It has its own loop, so that an lvm command that hangs keeps no thaw waiting.
+	if len(groups) > 0 {
+		var seen []string
+		go wait.UntilWithContext(ctx, func(ctx context.Context) { seen = resumeOverdue(ctx, groups, seen) }, suspendLimit)
 	}
 	wait.UntilWithContext(ctx, func(ctx context.Context) { ThawOverdue(ctx, stateDir) }, pollEvery)
 }
 
-// resumeOverdue takes and returns the time since which each volume has been seen suspended.
-func resumeOverdue(ctx context.Context, group string, before map[string]time.Time) map[string]time.Time {
-	now := map[string]time.Time{}
-	for _, name := range lvm.Suspended(group) {
-		since, seen := before[name]
-		if !seen {
-			since = time.Now()
-		}
-		if time.Since(since) < suspendLimit {
-			now[name] = since
-		} else if err := lvm.Resume(ctx, group, name); err != nil {
-			slog.WarnContext(ctx, "cannot resume a logical volume", "name", group+"/"+name, "error", err)
+// resumeOverdue resumes the volumes that were suspended at the look before too, and returns the others that are suspended now.
+func resumeOverdue(ctx context.Context, groups, before []string) (now []string) {
+	for _, name := range lvm.Suspended(groups...) {
+		if !slices.Contains(before, name) {
+			now = append(now, name)
+		} else if err := lvm.Resume(ctx, name); err != nil {
+			slog.WarnContext(ctx, "cannot resume a logical volume", "name", name, "error", err)
 		} else {
-			slog.WarnContext(ctx, "resumed a logical volume that was left suspended", "name", group+"/"+name)
+			slog.WarnContext(ctx, "resumed a logical volume that was left suspended", "name", name)
 		}
 	}
 	return now

@@ -105,7 +105,7 @@ func (s *sweep) killWhileSuspended(call func() error) (caught bool) {
 			break
 		}
 	}
-	<-result
+	s.Logf("the call ended with: %v", <-result)
 	time.Sleep(time.Second)
 	return len(lvm.Suspended(s.d.Pool.Group)) > 0
 }

@@ -57,6 +57,7 @@ func TestVolumeLeavesAFullPool(t *testing.T) {
 		from, to := nodes.Join("from", rig.FreezeLoop.NewPool(t, 400*mib)), nodes.Join("to", rig.ThinLoop.NewPool(t, 2*gib))
 		source := from.Create(rig.XFS, 300*mib).Mount()
 		rig.WriteRecords(t, source.DataPath(), 100)
+		rig.RequireCode(t, source.PlanSnapshot().Take(), codes.FailedPrecondition, "the snapshot needs 300Mi")
 		moved := to.Adopt(source.PlanClone(gib))
 		rig.RequireCode(t, moved.Create(), codes.FailedPrecondition, `on node "from"`, "stop the source's pods")
 		source.Unmount()

@@ -93,6 +93,7 @@ func Release(dir string) error {
 	for _, device := range devices {
 		err = errors.Join(err, remove(device))
 	}
+	loop.AwaitRemovals()
 	return errors.Join(err, scanErr)
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/headroom-csi/headroom/tests/lab"
 	"github.com/headroom-csi/headroom/tests/records"
 )
 
@@ -21,8 +22,8 @@ type Writer struct {
 // StartWriter starts writing, and returns once a record is acknowledged.
 func StartWriter(t T, path string) Writer {
 	t.Helper()
-	// The pause keeps a long test within the smallest volume.
-	started, err := records.Start(path, 0, 2*time.Millisecond)
+	// The pause keeps a long test within the smallest volume, and leaves an emulated processor time for the driver.
+	started, err := records.Start(path, 0, map[bool]time.Duration{false: 2, true: 25}[lab.InGuest()]*time.Millisecond)
 	require.NoError(t, err)
 	w := Writer{started, t}
 	t.Cleanup(func() { _, _ = w.End() })

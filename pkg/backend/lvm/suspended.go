@@ -8,8 +8,8 @@ import (
 	"strings"
 )
 
-// Suspended returns the names of a group's volumes whose I/O is held. It asks only the kernel, and owns no pool.
-func Suspended(group string) (names []string) {
+// Suspended returns GROUP/NAME of the groups' volumes whose I/O is held. It asks only the kernel, and owns no pool.
+func Suspended(groups ...string) (names []string) {
 	devices, _ := os.ReadDir("/sys/block")
 	for _, device := range devices {
 		attribute := func(name string) string {
@@ -20,14 +20,17 @@ func Suspended(group string) (names []string) {
 			continue
 		}
 		// Under a snapshot, a volume's blocks are in a layer of their own.
-		if key, ok := keyAfter(mapperName(group, volumePrefix), strings.TrimSuffix(attribute("name"), "-real")); ok {
-			names = append(names, volumeName(key))
+		name := strings.TrimSuffix(attribute("name"), "-real")
+		for _, group := range groups {
+			if key, ok := keyAfter(mapperName(group, volumePrefix), name); ok {
+				names = append(names, group+"/"+volumeName(key))
+			}
 		}
 	}
 	return slices.Compact(slices.Sorted(slices.Values(names)))
 }
 
 // Resume finishes what a killed lvm command began on a volume. It waits for one that is still running.
-func Resume(ctx context.Context, group, name string) error {
-	return command(nil, "lvchange", "--refresh", group+"/"+name).Run(ctx)
+func Resume(ctx context.Context, fullName string) error {
+	return command(nil, "lvchange", "--refresh", fullName).Run(ctx)
 }

@@ -22,7 +22,6 @@ func Borrow(backing *os.File, config Config, use func(sys.Device) error) error {
 	err = errors.Join(use(device), held.Close(), sys.WhileBusy(func() error {
 		return whileAttached(device, identity, func(int, *unix.LoopInfo64) error { return unix.EBUSY })
 	}))
-	// That takes tens of milliseconds, and the device has no settings that could harm its next user.
-	go remove(device)
+	remove(device)
 	return err
 }

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -117,11 +118,25 @@ func Detach(device sys.Device) error {
 	return nil
 }
 
-// remove is refused only if the device's next user has already come.
+// removing is held for reading by each removal that is under way.
+var removing sync.RWMutex
+
+// remove goes on in the background: the kernel hides the device at once, and then takes tens of
+// milliseconds to free it. It is refused only if the device's next user has already come.
 func remove(device sys.Device) {
 	if number, err := strconv.Atoi(strings.TrimPrefix(device.Path, "/dev/loop")); err == nil {
-		_, _ = control(unix.LOOP_CTL_REMOVE, number)
+		removing.RLock()
+		go func() {
+			defer removing.RUnlock()
+			_, _ = control(unix.LOOP_CTL_REMOVE, number)
+		}()
 	}
+}
+
+// AwaitRemovals is for a process that is about to end.
+func AwaitRemovals() {
+	removing.Lock()
+	defer removing.Unlock()
 }
 
 // detachIfIdle undoes the kernel's habit of accepting the detach of a busy device and doing it later.

@@ -15,7 +15,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 
-	"github.com/headroom-csi/headroom/pkg/autogrow"
 	"github.com/headroom-csi/headroom/pkg/driver"
 	"github.com/headroom-csi/headroom/pkg/router"
 	"github.com/headroom-csi/headroom/pkg/size"
@@ -76,7 +75,7 @@ func (w *world) awaitServing() {
 func claimName(i int) string { return fmt.Sprint("data-", i) }
 
 func claimOn(i int) *core.PersistentVolumeClaim {
-	return scene.ClaimOf(claimName(i), "headroom", "1Gi", scene.Block, scene.Annotated(autogrow.LimitAnnotation, "10Gi"),
+	return scene.ClaimOf(claimName(i), "headroom", "1Gi", scene.Block,
 		scene.Annotated("volume.kubernetes.io/storage-provisioner", driver.Name), scene.Annotated("volume.kubernetes.io/selected-node", nodeName(i)))
 }
 
