@@ -41,6 +41,8 @@ type Pool struct {
 	// driver thus keeps the next driver waiting until its change is visible.
 	running *sys.Lock
 	wiper   *wiper
+	// deleted wakes the wiper, which starts only once the pool is open.
+	deleted chan struct{}
 
 	// turn lets one lvm command run at a time, as LVM's own lock would, and guards devices.
 	turn    sync.Mutex
@@ -61,7 +63,7 @@ func Open(ctx context.Context, config Config) (*Pool, error) {
 	if err := sys.RequireTool("lvm", "lvm2"); err != nil {
 		return nil, err
 	}
-	p := &Pool{config: config}
+	p := &Pool{config: config, deleted: make(chan struct{}, 1)}
 	if err := p.open(ctx); err != nil {
 		_ = p.Close()
 		return nil, err

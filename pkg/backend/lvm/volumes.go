@@ -189,7 +189,7 @@ func (p *Pool) discard(ctx context.Context, key backend.Key, volume logicalVolum
 	if err := p.rename(ctx, volume, deletedPrefix+string(key)+"-"+rand.Text()[:6]); err != nil {
 		return err
 	}
-	p.wiper.wake()
+	p.wakeWiper()
 	return nil
 }
 

@@ -20,21 +20,20 @@ const (
 
 // wiper zeroes deleted thick volumes and only then frees them. Their names are its queue.
 type wiper struct {
-	woken  chan struct{}
 	ended  chan struct{}
 	cancel context.CancelFunc
 }
 
 func startWiper(ctx context.Context, p *Pool) *wiper {
 	ctx, cancel := context.WithCancel(ctx)
-	w := &wiper{woken: make(chan struct{}, 1), ended: make(chan struct{}), cancel: cancel}
+	w := &wiper{ended: make(chan struct{}), cancel: cancel}
 	go func() {
 		defer close(w.ended)
 		for ctx.Err() == nil {
 			p.wipeDeleted(ctx)
 			select {
 			case <-ctx.Done():
-			case <-w.woken:
+			case <-p.deleted:
 			case <-time.After(wipeRetry):
 			}
 		}
@@ -42,9 +41,9 @@ func startWiper(ctx context.Context, p *Pool) *wiper {
 	return w
 }
 
-func (w *wiper) wake() {
+func (p *Pool) wakeWiper() {
 	select {
-	case w.woken <- struct{}{}:
+	case p.deleted <- struct{}{}:
 	default:
 	}
 }
