@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
@@ -15,12 +16,14 @@ import (
 
 const (
 	// LargestPiece is the most bytes that a Piece holds.
-	LargestPiece = size.MiB
+	LargestPiece = 4 * size.MiB
 	// largestHole keeps the zeroing of one piece short enough to be cancelled.
 	largestHole = 64 * size.MiB
-	// readers is how many pieces are under way at once.
-	readers = 4
+	// readers is how many pieces a copy has under way at once. Further copies get fewer, which bounds their memory.
+	readers = 8
 )
+
+var copies atomic.Int32
 
 // Piece is part of a copy.
 type Piece struct {
@@ -70,6 +73,8 @@ func WithBuffer(use func([]byte) error) error {
 	if err != nil {
 		return err
 	}
+	// On huge pages, a piece is a few large requests to the disk rather than many small ones.
+	_ = unix.Madvise(buffer, unix.MADV_HUGEPAGE)
 	return errors.Join(use(buffer), unix.Munmap(buffer))
 }
 
@@ -77,7 +82,8 @@ func WithBuffer(use func([]byte) error) error {
 func (i Image) Each(ctx context.Context, take func(Piece) error) error {
 	group, working := errgroup.WithContext(ctx)
 	queue := make(chan Piece)
-	for range readers {
+	defer copies.Add(-1)
+	for range max(1, readers/copies.Add(1)) {
 		group.Go(func() error {
 			return WithBuffer(func(buffer []byte) error {
 				for piece := range queue {
