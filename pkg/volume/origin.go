@@ -5,7 +5,12 @@ import (
 	"crypto/rand"
 	"errors"
 	"log/slog"
+	"math"
+	"os"
 	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
 	"github.com/headroom-csi/headroom/pkg/blocks"
@@ -143,13 +148,25 @@ func (v *volume) Send(ctx context.Context, to Receiver) error {
 		}
 		return err
 	})
-	if err != nil || held == nil {
-		return err
+	if held != nil {
+		if err = v.settle(held.Path()); err == nil {
+			err = v.sendStored(ctx, plan.Key, to)
+		}
+		err = errors.Join(err, held.Abandon(ctx))
 	}
-	if err = v.settle(held.Path()); err == nil {
-		err = v.sendStored(ctx, plan.Key, to)
+	if err != nil {
+		go v.clearAway(plan.Key)
 	}
-	return errors.Join(err, held.Abandon(ctx))
+	return err
+}
+
+// clearAway keeps trying to remove what is left of a temporary capture, as no later call knows its key.
+func (v *volume) clearAway(key backend.Key) {
+	backoff := wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Cap: time.Minute, Steps: math.MaxInt}
+	_ = backoff.DelayFunc().Until(v.manager.jobs.lifetime, true, true, func(ctx context.Context) (bool, error) {
+		err := v.pool.Delete(ctx, key)
+		return err == nil || errors.Is(err, os.ErrClosed), nil
+	})
 }
 
 // sendStored sends what the pool stores under key, which has this volume's content and does not change.
