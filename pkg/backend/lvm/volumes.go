@@ -114,7 +114,8 @@ func (p *Pool) activate(ctx context.Context, volume logicalVolume) (sys.Device, 
 	if found, err := p.mappingOf(volume); err != nil {
 		return sys.Device{}, err
 	} else if !found.device.Exists() || found.empty {
-		if err := p.apply(ctx, change{verb: "lvchange", args: []string{"--activate", "y", "--ignoreactivationskip", p.fullName(volume.Name)}}); err != nil {
+		// For a thick snapshot, lvchange asks whether the origin may become active too.
+		if err := p.apply(ctx, change{verb: "lvchange", args: []string{"--yes", "--activate", "y", "--ignoreactivationskip", p.fullName(volume.Name)}}); err != nil {
 			return sys.Device{}, err
 		}
 	}
