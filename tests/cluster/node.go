@@ -89,7 +89,7 @@ func (c *Cluster) prepareNode(ctx context.Context, index int) error {
 	if err != nil {
 		return err
 	}
-	return runAll(ctx, "modprobe -a virtio_net veth", "ip link set lo up", "ip link set eth0 up",
+	return runAll(ctx, "modprobe -a virtio_net veth", "ip link set eth0 up",
 		"ip address add "+nodeAddress(index)+"/24 dev eth0", "ip route add default via "+hostAddress)
 }
 

@@ -186,10 +186,7 @@ func TestThickSnapshotIsCopiedInTheBackground(t *testing.T) {
 			require.NoError(t, remove())
 		}
 		requireAccountsAddUp(t, s.d, sweepPool)
-		disk := make([]byte, 128*mib)
-		_, err = rig.Must(os.Open(s.d.Pool.Devices[0]))(t).ReadAt(disk, 0)
-		require.NoError(t, err)
-		require.False(t, bytes.Contains(disk, records.Record(1000)), "the old blocks in LVM's snapshot were not wiped")
+		require.False(t, s.diskHolds(1000, 128*mib), "the old blocks in LVM's snapshot were not wiped")
 	})
 }
 

@@ -268,11 +268,14 @@ func (s *sweep) requireWiped() {
 	if s.d.Pool.Kind != rig.ThickLVM || s.v.Content != rig.Block {
 		return
 	}
-	disk, err := os.Open(s.d.Pool.Devices[0])
-	require.NoError(s, err)
+	require.False(s, s.diskHolds(0, 2*mib), "a deleted volume's data is still on the disk")
+}
+
+// diskHolds looks for a record in the first bytes of the disk under a group.
+func (s *sweep) diskHolds(record, first int64) bool {
+	disk := rig.Must(os.Open(s.d.Pool.Devices[0]))(s)
 	defer disk.Close()
-	start := make([]byte, 2*mib)
-	_, err = disk.ReadAt(start, 0)
-	require.NoError(s, err)
-	require.False(s, bytes.Contains(start, records.Record(0)), "a deleted volume's data is still on the disk")
+	start := make([]byte, first)
+	rig.Must(disk.ReadAt(start, 0))(s)
+	return bytes.Contains(start, records.Record(record))
 }

@@ -78,5 +78,8 @@ func prepareGuest(modules string) error {
 	}
 	// A kernel may have any of these built in, or under another name. What is really missing fails later.
 	_, _ = Command(context.Background(), "modprobe", "-a", "crc32c_generic", "ext4", "xfs", "loop", "dm_mod", "dm_thin_pool", "dm_snapshot")
+	if _, err := Command(context.Background(), "/bin/busybox", "ip", "link", "set", "lo", "up"); err != nil {
+		return err
+	}
 	return MountAt(GuestScratch, "/dev/vda", "ext4", "noinit_itable")
 }
