@@ -25,22 +25,28 @@ var fioJobs = []struct{ name, options string }{
 
 const fioFile = 512 * size.MiB
 
-// fio runs one job on each file in turn, and returns the operations a second on each.
-func fio(b *testing.B, options string, files []string) (rates []float64) {
+type fioResult struct {
+	Read, Write struct{ IOPS float64 }
+	// Kernel is the percentage of the time that fio's thread ran in the kernel.
+	Kernel float64 `json:"sys_cpu"`
+}
+
+func (r fioResult) rate() float64 { return r.Read.IOPS + r.Write.IOPS }
+
+// cost returns the microseconds of that time for each operation.
+func (r fioResult) cost() float64 { return r.Kernel * 1e4 / r.rate() }
+
+// fio runs one job on each file in turn.
+func fio(b *testing.B, options string, files []string) []fioResult {
 	b.Helper()
-	args := append(strings.Fields("fio --output-format=json --thread --ioengine=libaio --direct=1 --time_based --runtime=1 --stonewall "+options), fmt.Sprint("--size=", fioFile))
+	args := append(strings.Fields("fio --output-format=json --thread --ioengine=libaio --direct=1 --time_based --runtime=700ms --stonewall "+options), fmt.Sprint("--size=", fioFile))
 	for _, file := range files {
 		args = append(args, "--name=job", "--filename="+file)
 	}
-	var report struct {
-		Jobs []struct{ Read, Write struct{ IOPS float64 } }
-	}
+	var report struct{ Jobs []fioResult }
 	require.NoError(b, json.Unmarshal([]byte(rig.Run(b, args...)), &report))
 	require.Len(b, report.Jobs, len(files))
-	for _, job := range report.Jobs {
-		rates = append(rates, job.Read.IOPS+job.Write.IOPS)
-	}
-	return rates
+	return report.Jobs
 }
 
 func mountNewExt4(b *testing.B, device string) string {
@@ -72,14 +78,17 @@ func BenchmarkDataPath(b *testing.B) {
 				fill(b, file, fioFile, false)
 			}
 			for _, job := range fioJobs {
-				var ours, ofHandMade, ofRaw []float64
+				var rates, ofHandMade, ofRaw, cost, rawCost []float64
 				for round := range rounds {
 					first := round % len(files)
-					rates := fio(b, job.options, slices.Concat(files[first:], files[:first]))
-					rates = slices.Concat(rates[len(files)-first:], rates[:len(files)-first])
-					ours, ofHandMade, ofRaw = append(ours, rates[0]), append(ofHandMade, 100*rates[0]/rates[1]), append(ofRaw, 100*rates[0]/rates[2])
+					results := fio(b, job.options, slices.Concat(files[first:], files[:first]))
+					results = slices.Concat(results[len(files)-first:], results[:len(files)-first])
+					rate := results[0].rate()
+					rates, ofHandMade, ofRaw = append(rates, rate), append(ofHandMade, 100*rate/results[1].rate()), append(ofRaw, 100*rate/results[2].rate())
+					cost, rawCost = append(cost, results[0].cost()), append(rawCost, results[2].cost())
 				}
-				bench.Row(kind.Name, place(), job.name, bench.Spread(ours, "/s"), bench.Spread(ofHandMade, "%"), bench.Spread(ofRaw, "%"))
+				bench.Row(kind.Name, place(), job.name, bench.Spread(rates, "/s"), bench.Spread(ofHandMade, "%"), bench.Spread(ofRaw, "%"),
+					bench.Spread(cost, " µs"), bench.Spread(rawCost, " µs"))
 			}
 		})
 	}
