@@ -7,14 +7,17 @@ package claims
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
 	core "k8s.io/api/core/v1"
 	storage "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	storageclient "k8s.io/client-go/kubernetes/typed/storage/v1"
@@ -81,13 +84,17 @@ func New(client coreclient.CoreV1Interface, classClient storageclient.StorageCla
 			return nil, err
 		}
 	}
-	return k, volumes.SetTransform(trim)
+	return k, errors.Join(volumes.SetTransform(trim), claims.SetTransform(trim))
 }
 
 // trim keeps the caches small in a cluster with many volumes.
 func trim(object any) (any, error) {
-	if pv, ok := object.(*core.PersistentVolume); ok {
-		pv.ManagedFields, pv.Annotations, pv.Spec.NodeAffinity = nil, nil, nil
+	switch object := object.(type) {
+	case *core.PersistentVolume:
+		object.ManagedFields, object.Annotations, object.Spec.NodeAffinity = nil, nil, nil
+	case *core.PersistentVolumeClaim:
+		// Only the managers of the spec say who owns a claim.
+		object.ManagedFields = slices.DeleteFunc(object.ManagedFields, func(entry meta.ManagedFieldsEntry) bool { return entry.Subresource != "" })
 	}
 	return object, nil
 }

@@ -139,7 +139,7 @@ func clientOver(conn net.Conn) (*grpc.ClientConn, error) {
 	unused <- conn
 	close(unused)
 	client, err := grpc.NewClient("passthrough:///node",
-		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithIdleTimeout(0), grpc.WithReadBufferSize(4096),
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithIdleTimeout(0), grpc.WithReadBufferSize(4096), grpc.WithWriteBufferSize(4096),
 		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) {
 			if conn, ok := <-unused; ok {
 				return conn, nil

@@ -66,11 +66,12 @@ controller:
   runAsUser: 65532
   nodeSelector: {}
   tolerations: []
+  # The memory of this and of the sidecars suits 1,000 volumes. docs/performance.md has it for 10,000.
   resources:
-    requests: {cpu: 10m, memory: 48Mi}
+    requests: {cpu: 10m, memory: 64Mi}
 
 sidecarResources:
-  requests: {cpu: 5m, memory: 32Mi}
+  requests: {cpu: 5m, memory: 48Mi}
 
 # Lets the node pods use OpenShift's privileged security context constraint.
 openShift: false

@@ -240,7 +240,7 @@ spec:
             - watchdog
             - "--state-dir=/var/lib/kubelet/plugins/headroom-csi.io/state"
             - "--pool=dir=/var/lib/headroom,name=default,type=loop"
-          resources: {"requests":{"cpu":"5m","memory":"32Mi"}}
+          resources: {"requests":{"cpu":"5m","memory":"48Mi"}}
           securityContext: {privileged: true, runAsUser: 0}
           volumeMounts:
             - {name: plugins, mountPath: "/var/lib/kubelet/plugins", mountPropagation: HostToContainer}
@@ -248,7 +248,7 @@ spec:
           image: "registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.18.1"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
-          resources: {"requests":{"cpu":"5m","memory":"32Mi"}}
+          resources: {"requests":{"cpu":"5m","memory":"48Mi"}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -343,7 +343,10 @@ spec:
           ports:
             - {name: http, containerPort: 9809}
             - {name: link, containerPort: 9810}
-          resources: {"requests":{"cpu":"10m","memory":"48Mi"}}
+          env:
+            # Most of its heap is caches, which change little.
+            - {name: GOGC, value: "50"}
+          resources: {"requests":{"cpu":"10m","memory":"64Mi"}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -354,7 +357,7 @@ spec:
           image: "registry.k8s.io/sig-storage/csi-provisioner:v6.4.1"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
-          resources: {"requests":{"cpu":"5m","memory":"32Mi"}}
+          resources: {"requests":{"cpu":"5m","memory":"48Mi"}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -366,8 +369,8 @@ spec:
             - --feature-gates=ReleaseLeaderElectionOnExit=true
             - --timeout=60s
             # The defaults are 5 requests a second, and five minutes until a refused call is repeated.
-            - --kube-api-qps=100
-            - --kube-api-burst=200
+            - --kube-api-qps=300
+            - --kube-api-burst=600
             - --retry-interval-start=250ms
             - --retry-interval-max=15s
             - --strict-topology
@@ -375,8 +378,8 @@ spec:
             - --enable-capacity
             - --capacity-poll-interval=15s
             - --capacity-threads=4
-            - --kube-api-capacity-qps=20
-            - --kube-api-capacity-burst=40
+            - --kube-api-capacity-qps=100
+            - --kube-api-capacity-burst=200
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
@@ -386,7 +389,7 @@ spec:
           image: "registry.k8s.io/sig-storage/csi-resizer:v2.3.1"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
-          resources: {"requests":{"cpu":"5m","memory":"32Mi"}}
+          resources: {"requests":{"cpu":"5m","memory":"48Mi"}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -398,8 +401,8 @@ spec:
             - --feature-gates=ReleaseLeaderElectionOnExit=true
             - --timeout=60s
             # The defaults are 5 requests a second, and five minutes until a refused call is repeated.
-            - --kube-api-qps=100
-            - --kube-api-burst=200
+            - --kube-api-qps=300
+            - --kube-api-burst=600
             - --retry-interval-start=250ms
             - --retry-interval-max=15s
             - --handle-volume-inuse-error=false
@@ -410,7 +413,7 @@ spec:
           image: "registry.k8s.io/sig-storage/csi-snapshotter:v8.7.1"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
-          resources: {"requests":{"cpu":"5m","memory":"32Mi"}}
+          resources: {"requests":{"cpu":"5m","memory":"48Mi"}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -422,8 +425,8 @@ spec:
             - --feature-gates=ReleaseLeaderElectionOnExit=true
             - --timeout=60s
             # The defaults are 5 requests a second, and five minutes until a refused call is repeated.
-            - --kube-api-qps=100
-            - --kube-api-burst=200
+            - --kube-api-qps=300
+            - --kube-api-burst=600
             - --retry-interval-start=250ms
             - --retry-interval-max=15s
             - --feature-gates=CSIVolumeGroupSnapshot=false

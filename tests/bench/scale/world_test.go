@@ -105,6 +105,11 @@ func (w *world) run(container, program string, args ...string) process {
 	server := rig.Must(url.Parse(w.config.Host))(w)
 	p := process{exec.CommandContext(w.Context(), program, slices.Concat(w.pod.Containers[i].Args, args)...), w}
 	p.Env = []string{"KUBERNETES_SERVICE_HOST=" + server.Hostname(), "KUBERNETES_SERVICE_PORT=" + server.Port(), "NAMESPACE=" + cluster.Namespace}
+	for _, variable := range w.pod.Containers[i].Env {
+		if variable.Value != "" {
+			p.Env = append(p.Env, variable.Name+"="+variable.Value)
+		}
+	}
 	log := filepath.Join(w.dir, container+".log")
 	p.Stderr = rig.Must(os.Create(log))(w)
 	require.NoError(w, p.Start())

@@ -5,8 +5,8 @@
 - --feature-gates=ReleaseLeaderElectionOnExit=true
 - --timeout=60s
 # The defaults are 5 requests a second, and five minutes until a refused call is repeated.
-- --kube-api-qps=100
-- --kube-api-burst=200
+- --kube-api-qps=300
+- --kube-api-burst=600
 - --retry-interval-start=250ms
 - --retry-interval-max=15s
 {{- end -}}
@@ -69,6 +69,9 @@ spec:
           ports:
             - {name: http, containerPort: 9809}
             - {name: link, containerPort: 9810}
+          env:
+            # Most of its heap is caches, which change little.
+            - {name: GOGC, value: "50"}
           resources: {{ toJson .Values.controller.resources }}
           {{- include "headroom.unprivileged" . | nindent 10 }}
           volumeMounts:
@@ -81,8 +84,8 @@ spec:
             - --enable-capacity
             - --capacity-poll-interval=15s
             - --capacity-threads=4
-            - --kube-api-capacity-qps=20
-            - --kube-api-capacity-burst=40
+            - --kube-api-capacity-qps=100
+            - --kube-api-capacity-burst=200
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
