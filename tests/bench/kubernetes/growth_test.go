@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
+	"github.com/headroom-csi/headroom/pkg/driver"
 	"github.com/headroom-csi/headroom/tests/bench"
 	"github.com/headroom-csi/headroom/tests/cluster"
 	"github.com/headroom-csi/headroom/tests/scene"
@@ -31,6 +32,10 @@ var (
 func TestMain(m *testing.M) { scene.Main(m) }
 
 func classNames() []string { return strings.Split(*classes, ",") }
+
+func provisionerOf(s *scene.Scene, class string) string {
+	return s.Kubectl("get", "storageclass", class, "--output=jsonpath={.provisioner}")
+}
 
 // whenClaim returns a channel that gives the time at which a claim is first seen in some state.
 func whenClaim(s *scene.Scene, claim string, holds func(*core.PersistentVolumeClaim) bool) <-chan time.Time {
@@ -84,7 +89,10 @@ func BenchmarkRaisedWithoutPod(b *testing.B) {
 	s := scene.New(b)
 	for _, class := range classNames() {
 		s.Run(class, node, s.NewClaim(class, class, "1Gi")).Delete()
-		var times bench.Samples
+		var (
+			times bench.Samples
+			left  string
+		)
 		for round := range 9 {
 			size := fmt.Sprint(1224+200*round, "Mi")
 			settled := whenClaim(s, class, func(claim *core.PersistentVolumeClaim) bool {
@@ -93,11 +101,11 @@ func BenchmarkRaisedWithoutPod(b *testing.B) {
 			})
 			times.Time(func() { s.Request(size, class); <-settled })
 			if time.Sleep(500 * time.Millisecond); !has(size)(s.Claim(class)) {
-				class += " (the filesystem waits for a pod)"
+				left = ", and the filesystem waits for a pod"
 				break
 			}
 		}
-		bench.Row(class, times)
+		bench.Row(class, times.String()+left)
 	}
 }
 
@@ -110,7 +118,7 @@ func BenchmarkThirtyClaims(b *testing.B) {
 			for pod := range 3 {
 				var claims []string
 				for claim := range 10 {
-					claims = append(claims, s.NewClaim(fmt.Sprint("data-", pod, claim), class, "128Mi"))
+					claims = append(claims, s.NewClaim(fmt.Sprint("data-", 10*pod+claim), class, "128Mi"))
 				}
 				pods = append(pods, s.Run(fmt.Sprint("writer-", pod), node, claims...))
 			}
@@ -142,6 +150,10 @@ func BenchmarkAutoGrow(b *testing.B) {
 	const rounds = 11
 	s := scene.New(b)
 	for _, class := range classNames() {
+		if provisionerOf(s, class) != driver.Name {
+			bench.Row(class, "another driver's")
+			continue
+		}
 		// So much must be free that only the threshold, and never the pace, starts a growth.
 		s.NewClaim(class, class, "1Gi", scene.Annotated(autogrow.LimitAnnotation, "10Gi"),
 			scene.Annotated(autogrow.AtAnnotation, "900Mi"), scene.Annotated(autogrow.ByAnnotation, "16Mi"))

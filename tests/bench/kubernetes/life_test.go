@@ -44,7 +44,7 @@ func start(b *testing.B, s *scene.Scene, name, class string, bound, running *ben
 func BenchmarkNewClaim(b *testing.B) {
 	s, names := scene.New(b), classNames()
 	bound, running := make([]bench.Samples, len(names)), make([]bench.Samples, len(names))
-	for round := range 9 {
+	for round := range 7 {
 		for i, class := range names {
 			name := fmt.Sprint(class, "-", round)
 			start(b, s, name, class, &bound[i], &running[i])
@@ -87,8 +87,7 @@ func BenchmarkDeletedClaim(b *testing.B) {
 func BenchmarkSnapshot(b *testing.B) {
 	s := scene.New(b)
 	for _, class := range classNames() {
-		provisioner := s.Kubectl("get", "storageclass", class, "--output=jsonpath={.provisioner}")
-		snapshotClass := s.Kubectl("get", "volumesnapshotclass", fmt.Sprintf("--output=jsonpath={.items[?(@.driver==%q)].metadata.name}", provisioner))
+		snapshotClass := s.Kubectl("get", "volumesnapshotclass", fmt.Sprintf("--output=jsonpath={.items[?(@.driver==%q)].metadata.name}", provisionerOf(s, class)))
 		if snapshotClass == "" {
 			bench.Row(class, "its driver has no VolumeSnapshotClass")
 			continue
