@@ -55,7 +55,7 @@ test: lab-tools
 	$(LAB_TEST) -short ./tests/standalone ./tests/crash ./tests/sanity ./tests/contract ./pkg/backend/loopfile
 
 crash: lab-tools
-	$(LAB_TEST) -v ./tests/crash
+	$(LAB_TEST) -v ./tests/crash ./tests/standalone
 
 lint:
 	@hack/need lint

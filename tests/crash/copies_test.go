@@ -35,7 +35,7 @@ func TestSweepOfCopies(t *testing.T) {
 			contents = []string{rig.Ext4}
 		}
 		for _, content := range contents {
-			if testing.Short() && (kind.LVM || kind.Thin || content == rig.Block) {
+			if testing.Short() && (kind != rig.ReflinkLoop || content != rig.Block) {
 				continue
 			}
 			lab.Run(t, kind.Name+"/"+content, kind.Need(content), func(t *testing.T) {

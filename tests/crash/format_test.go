@@ -60,7 +60,6 @@ func TestFormatVersion2Opens(t *testing.T) {
 				v := snapshot.PlanRestore(2 * smallest[content]).Made().Mount()
 				v.RequireSeen()
 				requireWhole(t, v)
-				require.NoError(t, snapshot.Delete())
 			}
 		})
 	}

@@ -111,6 +111,9 @@ func (s *sweep) killWhileSuspended(call func() error) (caught bool) {
 }
 
 func TestNoSuspensionOutlivesTheDriver(t *testing.T) {
+	if testing.Short() {
+		t.Skip("catching lvcreate takes many tries in a guest; `make crash` runs this")
+	}
 	rescues := map[string]func(*sweep){
 		"by the watchdog": (*sweep).startWatchdog,
 		"at start":        func(s *sweep) { s.d.Start() },
@@ -120,9 +123,6 @@ func TestNoSuspensionOutlivesTheDriver(t *testing.T) {
 	}
 	for _, kind := range []rig.Kind{rig.ThickLVM, rig.ThinLVM} {
 		for name, rescue := range rescues {
-			if testing.Short() && (kind.Thin || name != "by the watchdog") {
-				continue
-			}
 			lab.Run(t, kind.Name+"/"+name, lab.Disposable, func(t *testing.T) {
 				s := newSweep(t, kind, rig.Ext4)
 				s.reach(published)

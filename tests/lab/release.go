@@ -100,6 +100,10 @@ func Release(dir string) error {
 func remove(device sys.Device) (err error) {
 	if name, notMapped := device.Attribute("dm/name"); notMapped == nil {
 		_, err = Command(context.Background(), "dmsetup", "remove", "--retry", name)
+		// An lvm command that outlived its driver may have removed it first.
+		if _, gone := device.Attribute("dm/name"); gone != nil {
+			return nil //nolint:nilerr // It is gone.
+		}
 		return err
 	}
 	// The kernel takes a moment to write back and unmount what a killed namespace held.

@@ -31,7 +31,7 @@ func requireCopy(t *testing.T, v *rig.Volume, acknowledged int64) {
 func TestCopiesUnderAWriter(t *testing.T) {
 	for _, kind := range rig.CopyKinds {
 		for _, content := range []string{rig.Ext4, rig.XFS, rig.Block} {
-			if testing.Short() && kind.Need(content) != 0 && (kind.Thin == (content == rig.Ext4) || !kind.LVM) {
+			if quick := kind.Need(content) == 0 || kind == rig.ThinLVM && content == rig.Ext4; testing.Short() && !quick {
 				continue
 			}
 			lab.Run(t, kind.Name+"/"+content, kind.Need(content), func(t *testing.T) {
@@ -169,6 +169,9 @@ func TestTinyClaimRestoresIntoItsOwnSize(t *testing.T) {
 func TestSourceCanOverwriteEveryBlockInAFullPool(t *testing.T) {
 	for _, host := range []string{"xfs", "btrfs"} {
 		for _, kind := range []rig.Kind{rig.ThickLoop, rig.ThinLoop} {
+			if testing.Short() && (kind.Thin || host == "btrfs") {
+				continue
+			}
 			lab.Run(t, kind.Name+" on "+host, 0, func(t *testing.T) {
 				d := rig.Start(t, kind.LoopPool(rig.HostFilesystem(t, host, gib), "reserve=32Mi,growth-reserve=0"))
 				source := d.Create(rig.Block, 200*mib).Mount()
@@ -254,6 +257,9 @@ func TestFreezeHasALimit(t *testing.T) {
 // Backup tools freeze a filesystem themselves before they ask for a snapshot.
 func TestAnothersFreezeIsLeftAlone(t *testing.T) {
 	for _, kind := range rig.CopyKinds {
+		if testing.Short() && kind.LVM {
+			continue
+		}
 		lab.Run(t, kind.Name, kind.Need(), func(t *testing.T) {
 			t.Parallel()
 			source := rig.Start(t, kind.NewPool(t, 2*gib)).Create(rig.XFS, 300*mib).Mount()

@@ -3,7 +3,7 @@ package socket
 import (
 	"encoding/json"
 	"fmt"
-	"slices"
+	"math/rand/v2"
 	"strings"
 	"testing"
 	"time"
@@ -37,7 +37,7 @@ func (r fioResult) rate() float64 { return r.Read.IOPS + r.Write.IOPS }
 func (r fioResult) cost() float64 { return r.Kernel * 1e4 / r.rate() }
 
 // fio runs one job on each file in turn.
-func fio(b *testing.B, options string, files []string) []fioResult {
+func fio(b *testing.B, options string, files ...string) []fioResult {
 	b.Helper()
 	args := append(strings.Fields("fio --output-format=json --thread --ioengine=libaio --direct=1 --time_based --runtime=700ms --stonewall "+options), fmt.Sprint("--size=", fioFile))
 	for _, file := range files {
@@ -77,12 +77,15 @@ func BenchmarkDataPath(b *testing.B) {
 			for _, file := range files {
 				fill(b, file, fioFile, false)
 			}
+			random := rand.New(rand.NewPCG(7, 2))
 			for _, job := range fioJobs {
 				var rates, ofHandMade, ofRaw, cost, rawCost []float64
-				for round := range rounds {
-					first := round % len(files)
-					results := fio(b, job.options, slices.Concat(files[first:], files[:first]))
-					results = slices.Concat(results[len(files)-first:], results[:len(files)-first])
+				for range rounds {
+					order := random.Perm(len(files))
+					results := make([]fioResult, len(files))
+					for i, result := range fio(b, job.options, files[order[0]], files[order[1]], files[order[2]]) {
+						results[order[i]] = result
+					}
 					rate := results[0].rate()
 					rates, ofHandMade, ofRaw = append(rates, rate), append(ofHandMade, 100*rate/results[1].rate()), append(ofRaw, 100*rate/results[2].rate())
 					cost, rawCost = append(cost, results[0].cost()), append(rawCost, results[2].cost())
