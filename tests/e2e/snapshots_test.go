@@ -112,6 +112,8 @@ func TestWatchdogContainerThaws(t *testing.T) {
 
 func TestChartInstallsWithoutSnapshotCRDs(t *testing.T) {
 	s := scene.New(t)
+	// Helm cannot upgrade a release that still has an object of a kind that is gone.
+	require.NoError(t, scene.Cluster.Install(s.Ctx, "--set", "snapshots=false"))
 	require.NoError(t, scene.Cluster.SnapshotCRDs(s.Ctx, "delete"))
 	t.Cleanup(func() {
 		require.NoError(t, scene.Cluster.SnapshotCRDs(s.Ctx, "apply"))
