@@ -102,7 +102,7 @@ func TestLeastPrivilege(t *testing.T) {
 	warnings := string(rig.Must(cmd.CombinedOutput())(t))
 	require.Contains(t, warnings, "headroom-node")
 	require.NotContains(t, warnings, "headroom-controller")
-	for _, container := range []string{"headroom", "provisioner", "resizer"} {
+	for _, container := range []string{"headroom", "provisioner", "resizer", "snapshotter"} {
 		require.NotContains(t, s.Driver("logs", "--selector=app.kubernetes.io/component=controller", "--tail=-1", "--container", container), "is forbidden: User")
 	}
 }

@@ -66,7 +66,7 @@ controller:
   runAsUser: 65532
   nodeSelector: {}
   tolerations: []
-  # The memory of this and of the sidecars suits 1,000 volumes. docs/performance.md has it for 10,000.
+  # The memory of this and of the sidecars grows with the volumes. docs/performance.md has it for 10,000.
   resources:
     requests: {cpu: 10m, memory: 64Mi}
 
