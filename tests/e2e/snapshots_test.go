@@ -112,7 +112,9 @@ func TestWatchdogContainerThaws(t *testing.T) {
 
 func TestChartInstallsWithoutSnapshotCRDs(t *testing.T) {
 	s := scene.New(t)
-	s.Eventually("earlier tests' snapshots have gone", func() bool { return s.Kubectl("get", "volumesnapshot,volumesnapshotcontent", "--all-namespaces", "--output=name") == "" })
+	s.Eventually("earlier tests' snapshots have gone", func() bool {
+		return s.Kubectl("get", "volumesnapshot,volumesnapshotcontent", "--all-namespaces", "--output=name") == ""
+	})
 	// Helm cannot upgrade a release that still has an object of a kind that is gone.
 	require.NoError(t, scene.Cluster.Install(s.Ctx, "--set", "snapshots=false"))
 	require.NoError(t, scene.Cluster.SnapshotCRDs(s.Ctx, "delete"))
