@@ -83,7 +83,7 @@ func (p *Pool) apply(ctx context.Context, c change) error {
 	ctx = context.WithoutCancel(ctx)
 	p.turn.Lock()
 	defer p.turn.Unlock()
-	for {
+	for unjammed := false; ; {
 		devices := p.devices
 		err := p.command(devices, c.verb, c.args...).Run(ctx)
 		if err == nil && c.remember != nil {
@@ -102,6 +102,9 @@ func (p *Pool) apply(ctx context.Context, c change) error {
 		case c.done != nil && c.done(&p.inventory):
 			return nil
 		case !slices.Equal(devices, p.devices):
+			continue
+		case !unjammed && p.unjam(ctx, err):
+			unjammed = true
 			continue
 		case p.config.ThinPool == "" && c.needs > p.inventory.free:
 			return errs.NoSpace.Errorf("%w", err)

@@ -16,34 +16,44 @@ import (
 
 func (p *Pool) thinPoolUUID() string { return p.mapperUUID(p.id) + "-tpool" }
 
-// releaseMetadata gives up the thin pool's one snapshot of its own metadata.
-func (p *Pool) releaseMetadata() error {
-	_, err := askMapper(question{command: unix.DM_TARGET_MSG, uuid: p.thinPoolUUID(), message: "release_metadata_snap"})
+func (p *Pool) tellThinPool(message string) error {
+	_, err := askMapper(question{command: unix.DM_TARGET_MSG, uuid: p.thinPoolUUID(), message: message})
 	return err
 }
 
-// markUnmapped marks the blocks that the thin pool never gave to an active volume.
-func (p *Pool) markUnmapped(ctx context.Context, volume logicalVolume, into *blocks.Map) error {
+// releaseMetadata gives up the thin pool's one snapshot of its own metadata.
+func (p *Pool) releaseMetadata() error { return p.tellThinPool("release_metadata_snap") }
+
+// dumpThin lets read have what the thin pool's metadata holds on one of its devices.
+func (p *Pool) dumpThin(ctx context.Context, id string, read func(io.Reader) error, options ...string) error {
+	var major, minor int
 	pool, poolErr := askMapper(question{command: unix.DM_TABLE_STATUS, flags: unix.DM_STATUS_TABLE_FLAG, uuid: p.thinPoolUUID()})
-	thin, thinErr := askMapper(question{command: unix.DM_TABLE_STATUS, flags: unix.DM_STATUS_TABLE_FLAG, uuid: p.mapperUUID(volume.UUID)})
-	var (
-		major, minor   int
-		poolNumber, id string
-	)
-	_, metadataErr := fmt.Sscanf(pool.status, "%d:%d", &major, &minor)
-	_, idErr := fmt.Sscan(thin.status, &poolNumber, &id)
+	_, tableErr := fmt.Sscanf(pool.status, "%d:%d", &major, &minor)
 	metadata, deviceErr := sys.DeviceNamed(fmt.Sprint("dm-", minor))
-	if err := errors.Join(poolErr, thinErr, metadataErr, idErr, deviceErr); err != nil {
+	if err := errors.Join(poolErr, tableErr, deviceErr); err != nil {
 		return err
 	}
 
 	p.dumping.Lock()
 	defer p.dumping.Unlock()
-	if _, err := askMapper(question{command: unix.DM_TARGET_MSG, uuid: p.thinPoolUUID(), message: "reserve_metadata_snap"}); err != nil {
+	if err := p.tellThinPool("reserve_metadata_snap"); err != nil {
 		return err
 	}
-	dump := sys.Command{Name: "thin_dump", Args: []string{"--metadata-snap", "--dev-id", id, metadata.Path}}
-	return errors.Join(dump.Stream(ctx, func(output io.Reader) error { return readMappings(output, into) }), p.releaseMetadata())
+	dump := sys.Command{Name: "thin_dump", Args: append(options, "--metadata-snap", "--dev-id", id, metadata.Path)}
+	return errors.Join(dump.Stream(ctx, read), p.releaseMetadata())
+}
+
+// markUnmapped marks the blocks that the thin pool never gave to an active volume.
+func (p *Pool) markUnmapped(ctx context.Context, volume logicalVolume, into *blocks.Map) error {
+	var poolNumber, id string
+	thin, err := askMapper(question{command: unix.DM_TABLE_STATUS, flags: unix.DM_STATUS_TABLE_FLAG, uuid: p.mapperUUID(volume.UUID)})
+	if err == nil {
+		_, err = fmt.Sscan(thin.status, &poolNumber, &id)
+	}
+	if err != nil {
+		return err
+	}
+	return p.dumpThin(ctx, id, func(dump io.Reader) error { return readMappings(dump, into) })
 }
 
 // readMappings reads what thin_dump prints of one device, which can be larger than memory.
