@@ -37,6 +37,16 @@ func TestLoopDeviceIsFreshDirectAndWriteBack(t *testing.T) {
 	})
 }
 
+func TestAttachedImageHasNoCachedPages(t *testing.T) {
+	lab.Run(t, "ext4", 0, func(t *testing.T) {
+		v := rig.Start(t, rig.FreezeLoop.NewPool(t, gib)).Create(rig.Ext4, 64*mib)
+		cached := func() string { return rig.Run(t, "fincore", "--noheadings", "--output", "PAGES", v.Path()) }
+		require.NotEqual(t, "0", cached(), "mkfs has left none, so this shows nothing")
+		v.Mount()
+		require.Equal(t, "0", cached(), "they would slow every write")
+	})
+}
+
 func TestSectorSizeFollowsTheVolumeToAnotherDisk(t *testing.T) {
 	lab.Run(t, "block", 0, func(t *testing.T) {
 		dir := rig.Dir(t)

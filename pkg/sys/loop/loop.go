@@ -47,6 +47,8 @@ func Attach(backing *os.File, config Config) (sys.Device, error) {
 		return sys.Device{}, err
 	}
 	known.Store(identity, device)
+	// While a file has even one cached page, such as mkfs leaves, each direct write to it takes a slow path.
+	_ = unix.Fadvise(int(backing.Fd()), 0, 0, unix.FADV_DONTNEED)
 	return device, held.Close()
 }
 
