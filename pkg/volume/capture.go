@@ -10,11 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
-	"github.com/headroom-csi/headroom/pkg/blocks"
 	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/fs"
 	"github.com/headroom-csi/headroom/pkg/pool"
-	"github.com/headroom-csi/headroom/pkg/sys"
 )
 
 // planCopy describes a copy of this volume or snapshot, of the same size.
@@ -108,6 +106,15 @@ func (v *volume) capture(ctx context.Context, use *use, plan backend.Volume, pur
 	return draft, err
 }
 
+// captureForNew is capture for a new volume or snapshot. It takes the lock, so the caller waits for space first.
+func (v *volume) captureForNew(ctx context.Context, plan backend.Volume, j *job) (draft backend.Draft, err error) {
+	err = v.whileUnchanged(func(use *use) error {
+		draft, err = v.capture(ctx, use, plan, pool.ForNewVolume, j)
+		return err
+	})
+	return draft, err
+}
+
 func (v *volume) copyWhole(ctx context.Context, use *use, plan backend.Volume, purpose pool.Purpose, j *job) (backend.Draft, error) {
 	live, err := v.isLive(use)
 	if err == nil && live {
@@ -116,11 +123,7 @@ func (v *volume) copyWhole(ctx context.Context, use *use, plan backend.Volume, p
 	if err != nil {
 		return nil, err
 	}
-	draft, err := allocate(ctx, v.pool, plan, purpose)
-	if err != nil {
-		return nil, err
-	}
-	err = fillDraft(draft, j, func(to Receiver) error {
+	return filledDraft(ctx, v.pool, plan, purpose, j, func(to Receiver) error {
 		if err := v.flush(use); err != nil {
 			return err
 		}
@@ -129,32 +132,6 @@ func (v *volume) copyWhole(ctx context.Context, use *use, plan backend.Volume, p
 		}
 		return v.sendStored(ctx, v.Key, to)
 	})
-	if err != nil {
-		return nil, errors.Join(err, draft.Abandon(ctx))
-	}
-	return draft, nil
-}
-
-func allocate(ctx context.Context, p *pool.Pool, plan backend.Volume, purpose pool.Purpose) (draft backend.Draft, err error) {
-	err = p.Take(ctx, plan.Size, purpose, func() (err error) {
-		draft, err = p.Allocate(ctx, plan)
-		return err
-	})
-	return draft, err
-}
-
-// fillDraft writes to a draft what send gives, and counts it as the job's progress.
-func fillDraft(draft backend.Draft, j *job, send func(Receiver) error) error {
-	file, err := os.OpenFile(draft.Path(), os.O_WRONLY, 0)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	sink, err := blocks.NewSink(file, draft.Zeroed())
-	if err != nil {
-		return err
-	}
-	return sys.Step("copy", func() error { return send(counted{sink, j}) })
 }
 
 // settle leaves a copy's filesystem clean, so that it can later say which blocks are free. A damaged one stays as it is.

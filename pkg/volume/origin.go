@@ -89,18 +89,26 @@ func (m *Manager) Open(id ID) Opener {
 			}
 			defer leave()
 		}
-		v, err := m.findUsable(id)
+		v, err := m.findSource(ctx, id)
 		if errors.Is(err, errs.NotFound) && id.Snapshot && m.poolWith(pendingKey(id.Key)) != nil {
 			return errs.Busy.Errorf("its source is not ready yet: try again when it is")
 		}
-		if err == nil {
-			err = v.learnSectorSize(ctx)
-		}
 		if err != nil {
-			return ofSource(id, err)
+			return err
 		}
 		return use(v)
 	}
+}
+
+func (m *Manager) findSource(ctx context.Context, id ID) (*volume, error) {
+	v, err := m.findUsable(id)
+	if err == nil {
+		err = v.learnSectorSize(ctx)
+	}
+	if err != nil {
+		return nil, ofSource(id, err)
+	}
+	return v, nil
 }
 
 // learnSectorSize asks the device of a block volume, whose content may depend on it.

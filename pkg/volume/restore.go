@@ -84,7 +84,7 @@ func restore(ctx context.Context, p *pool.Pool, request Request, origin Origin, 
 }
 
 // draftOf returns a draft that holds the origin's bytes.
-func draftOf(ctx context.Context, p *pool.Pool, plan backend.Volume, origin Origin, j *job) (draft backend.Draft, err error) {
+func draftOf(ctx context.Context, p *pool.Pool, plan backend.Volume, origin Origin, j *job) (backend.Draft, error) {
 	if v, local := origin.(*volume); local && v.pool == p && p.Capturing() != backend.Leaning {
 		if v.ID.Snapshot {
 			return v.capture(ctx, new(use), plan, pool.ForNewVolume, j)
@@ -93,19 +93,9 @@ func draftOf(ctx context.Context, p *pool.Pool, plan backend.Volume, origin Orig
 		if err := p.Await(ctx, plan.Size, pool.ForNewVolume); err != nil {
 			return nil, err
 		}
-		err = v.whileUnchanged(func(use *use) error {
-			draft, err = v.capture(ctx, use, plan, pool.ForNewVolume, j)
-			return err
-		})
-		return draft, err
+		return v.captureForNew(ctx, plan, j)
 	}
-	if draft, err = allocate(ctx, p, plan, pool.ForNewVolume); err != nil {
-		return nil, err
-	}
-	if err := fillDraft(draft, j, func(to Receiver) error { return origin.Send(ctx, to) }); err != nil {
-		return nil, errors.Join(err, draft.Abandon(ctx))
-	}
-	return draft, nil
+	return filledDraft(ctx, p, plan, pool.ForNewVolume, j, func(to Receiver) error { return origin.Send(ctx, to) })
 }
 
 // growCopy makes the filesystem fill the draft. One that cannot grow is still handed over, and staging tries again.

@@ -44,6 +44,10 @@ func (m *Manager) TakeSnapshot(ctx context.Context, request SnapshotRequest) (Sn
 	return m.GetSnapshot(j.made.ID)
 }
 
+func (m *Manager) snapshotID(p *pool.Pool, key backend.Key) ID {
+	return ID{Node: NodeHash(m.node), Pool: p.ID(), Key: key, Snapshot: true}
+}
+
 func (m *Manager) joinSnapshot(request SnapshotRequest) (*job, error) {
 	key := SnapshotKeyOf(request.Name)
 	return m.join(key, Copy{Name: request.Name, Claim: request.Claim, Source: request.Source.String(), Snapshot: true}, func(ctx context.Context, j *job) error {
@@ -51,7 +55,7 @@ func (m *Manager) joinSnapshot(request SnapshotRequest) (*job, error) {
 		if p = cmp.Or(m.poolWith(key), m.poolWith(pendingKey(key)), p); p == nil {
 			return err
 		}
-		j.made.ID = ID{Node: NodeHash(m.node), Pool: p.ID(), Key: key, Snapshot: true}
+		j.made.ID = m.snapshotID(p, key)
 		found, err := m.GetSnapshot(j.made.ID)
 		if errors.Is(err, errs.NotFound) {
 			return m.takeSnapshot(ctx, request, j)
@@ -65,12 +69,9 @@ func (m *Manager) joinSnapshot(request SnapshotRequest) (*job, error) {
 }
 
 func (m *Manager) takeSnapshot(ctx context.Context, request SnapshotRequest, j *job) error {
-	v, err := m.findUsable(request.Source)
-	if err == nil {
-		err = v.learnSectorSize(ctx)
-	}
+	v, err := m.findSource(ctx, request.Source)
 	if err != nil {
-		return ofSource(request.Source, err)
+		return err
 	}
 	plan := v.planCopy(j.made.ID.Key)
 	plan.Role, plan.Name, plan.Claim, plan.Taken = backend.Snapshot, request.Name, request.Claim, time.Now().UnixNano()
@@ -99,11 +100,7 @@ func (v *volume) snapshotDirectly(ctx context.Context, plan backend.Volume, j *j
 	if err := v.awaitRoom(ctx, plan.Size); err != nil {
 		return err
 	}
-	var draft backend.Draft
-	err := v.whileUnchanged(func(use *use) (err error) {
-		draft, err = v.capture(ctx, use, plan, pool.ForNewVolume, j)
-		return err
-	})
+	draft, err := v.captureForNew(ctx, plan, j)
 	if err != nil {
 		return err
 	}
@@ -183,7 +180,7 @@ func (m *Manager) resumeSnapshots(p *pool.Pool, stored []backend.Volume) {
 		}
 		key := SnapshotKeyOf(one.Name)
 		_, _ = m.join(key, Copy{Name: one.Name, Claim: one.Claim, Source: one.Source, Snapshot: true}, func(ctx context.Context, j *job) error {
-			j.made.ID = ID{Node: NodeHash(m.node), Pool: p.ID(), Key: key, Snapshot: true}
+			j.made.ID = m.snapshotID(p, key)
 			if one.Leans || p.Has(key) {
 				j.fix()
 			}
