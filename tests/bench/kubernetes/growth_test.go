@@ -109,40 +109,45 @@ func BenchmarkRaisedWithoutPod(b *testing.B) {
 	}
 }
 
-// BenchmarkThirtyClaims raises 30 claims of three pods at once, and times until the pods see every one.
+// BenchmarkThirtyClaims raises 30 claims of three pods at once, and times until the pods see every one. It takes the classes by turns.
 func BenchmarkThirtyClaims(b *testing.B) {
-	for _, class := range classNames() {
-		b.Run(class, func(b *testing.B) {
-			s := scene.New(b)
-			var pods []*scene.Pod
-			for pod := range 3 {
-				var claims []string
-				for claim := range 10 {
-					claims = append(claims, s.NewClaim(fmt.Sprint("data-", 10*pod+claim), class, "128Mi"))
-				}
-				pods = append(pods, s.Run(fmt.Sprint("writer-", pod), node, claims...))
+	s, names := scene.New(b), classNames()
+	pods, times := make([][]*scene.Pod, len(names)), make([]bench.Samples, len(names))
+	for i, class := range names {
+		for pod := range 3 {
+			var claims []string
+			for claim := range 10 {
+				claims = append(claims, s.NewClaim(fmt.Sprint(class, "-", 10*pod+claim), class, "96Mi"))
 			}
-			var times bench.Samples
-			for round := range 3 {
-				size, before := fmt.Sprint(192+64*round, "Mi"), pods[0].State(pods[0].Volumes[0]).Size
-				times.Time(func() {
-					for _, pod := range pods {
-						s.Request(size, pod.Volumes...)
-					}
-					for _, pod := range pods {
-						for _, claim := range pod.Volumes {
-							pod.AwaitAbove(claim, before+50<<20)
-						}
-					}
-				})
-				for _, pod := range pods {
-					s.AwaitCapacity(size, pod.Volumes...)
-				}
-				time.Sleep(2 * time.Second)
-			}
-			bench.Row(class, times)
-		})
+			pods[i] = append(pods[i], s.Run(fmt.Sprint(class, "-", pod), node, claims...))
+		}
 	}
+	for round := range 3 {
+		for i := range names {
+			raiseAll(s, pods[i], fmt.Sprint(128+32*round, "Mi"), &times[i])
+		}
+	}
+	for i, class := range names {
+		bench.Row(class, times[i])
+	}
+}
+
+func raiseAll(s *scene.Scene, pods []*scene.Pod, size string, times *bench.Samples) {
+	before := pods[0].State(pods[0].Volumes[0]).Size
+	times.Time(func() {
+		for _, pod := range pods {
+			s.Request(size, pod.Volumes...)
+		}
+		for _, pod := range pods {
+			for _, claim := range pod.Volumes {
+				pod.AwaitAbove(claim, before+20<<20)
+			}
+		}
+	})
+	for _, pod := range pods {
+		s.AwaitCapacity(size, pod.Volumes...)
+	}
+	time.Sleep(2 * time.Second)
 }
 
 // BenchmarkAutoGrow times from the write that crosses the threshold until the pod sees more space.

@@ -36,15 +36,19 @@ func (r fioResult) rate() float64 { return r.Read.IOPS + r.Write.IOPS }
 // cost returns the microseconds of that time for each operation.
 func (r fioResult) cost() float64 { return r.Kernel * 1e4 / r.rate() }
 
-// fio runs one job on each file in turn.
-func fio(b *testing.B, options string, files ...string) []fioResult {
-	b.Helper()
+// fioCommand runs one job on each file in turn.
+func fioCommand(options string, files ...string) []string {
 	args := append(strings.Fields("fio --output-format=json --thread --ioengine=libaio --direct=1 --time_based --runtime=700ms --stonewall "+options), fmt.Sprint("--size=", fioFile))
 	for _, file := range files {
 		args = append(args, "--name=job", "--filename="+file)
 	}
+	return args
+}
+
+func fio(b *testing.B, options string, files ...string) []fioResult {
+	b.Helper()
 	var report struct{ Jobs []fioResult }
-	require.NoError(b, json.Unmarshal([]byte(rig.Run(b, args...)), &report))
+	require.NoError(b, json.Unmarshal([]byte(rig.Run(b, fioCommand(options, files...)...)), &report))
 	require.Len(b, report.Jobs, len(files))
 	return report.Jobs
 }
@@ -95,6 +99,21 @@ func BenchmarkDataPath(b *testing.B) {
 			}
 		})
 	}
+}
+
+// BenchmarkMapperProfile samples both processors during each job on a thick LVM volume, and gives the share of each part of the system.
+func BenchmarkMapperProfile(b *testing.B) {
+	lab.Run(b, rig.ThickLVM.Name, lab.LVM, func(b *testing.B) {
+		file := rig.Start(b, newPool(b, rig.ThickLVM, 2*size.GiB)).Create(rig.Ext4, size.GiB).Mount().DataPath()
+		samples := rig.Dir(b) + "/samples"
+		fill(b, file, fioFile, false)
+		for _, job := range fioJobs {
+			record := []string{"perf", "record", "--quiet", "--all-cpus", "--no-buildid", "--no-buildid-cache", "--event=cpu-clock:I", "--freq=499", "--output=" + samples}
+			rig.Run(b, append(record, fioCommand(job.options+" --runtime=6s", file)...)...)
+			report := rig.Run(b, "perf", "report", "--quiet", "--stdio", "--sort=dso", "--percent-limit=1", "--input="+samples)
+			bench.Row(job.name, strings.Join(strings.Fields(report), " "))
+		}
+	})
 }
 
 // BenchmarkStall gives the longest that a writer's fsync took during a growth, and in the same time without one.
