@@ -49,24 +49,6 @@ func NewImage(file *os.File, bytes int64) Image {
 // bypassCache keeps a copy from pushing the applications' pages out of memory, where the filesystem allows.
 func bypassCache(file *os.File) { _, _ = unix.FcntlInt(file.Fd(), unix.F_SETFL, unix.O_DIRECT) }
 
-// MarkHoles asks the filesystem under a regular file which of its blocks were never written.
-func (i Image) MarkHoles() error {
-	i.Mark(0, i.Size(), Hole)
-	for end := int64(0); ; {
-		start, err := i.Seek(end, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) {
-			return nil
-		}
-		if err == nil {
-			end, err = i.Seek(start, unix.SEEK_HOLE)
-		}
-		if err != nil {
-			return err
-		}
-		i.Mark(start, end-start, Data)
-	}
-}
-
 // WithBuffer lends out memory for one piece, aligned as direct I/O needs.
 func WithBuffer(use func([]byte) error) error {
 	buffer, err := unix.Mmap(-1, 0, int(LargestPiece), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
