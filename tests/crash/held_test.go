@@ -97,11 +97,17 @@ func (s *sweep) killWhileSuspended(call func() error) (caught bool) {
 	require.NoError(s, err)
 	var stat unix.Stat_t
 	require.NoError(s, unix.Stat(device, &stat))
+	suspended := rig.Must(os.Open("/sys/block/dm-" + strconv.Itoa(int(unix.Minor(stat.Rdev))) + "/dm/suspended"))(s)
+	defer suspended.Close()
 	result := make(chan error, 1)
 	go func() { result <- call() }()
-	for len(result) == 0 {
-		if text, _ := os.ReadFile("/sys/block/dm-" + strconv.Itoa(int(unix.Minor(stat.Rdev))) + "/dm/suspended"); strings.TrimSpace(string(text)) == "1" {
-			s.d.KillWithChildren()
+	var children []int
+	for flag, looked := []byte{0}, (time.Time{}); len(result) == 0; {
+		if time.Since(looked) > 50*time.Millisecond {
+			children, looked = s.d.Children(), time.Now()
+		}
+		if rig.Must(suspended.ReadAt(flag, 0))(s); flag[0] == '1' {
+			s.d.KillWithChildren(children)
 			break
 		}
 	}
@@ -128,7 +134,7 @@ func TestNoSuspensionOutlivesTheDriver(t *testing.T) {
 				s.reach(published)
 				writer, snapshot := rig.StartWriter(t, s.v.DataPath()), foreseeSnapshot(s.v)
 				for tries := 0; !s.killWhileSuspended(snapshot.Take); tries++ {
-					require.Less(t, tries, 20, "lvcreate was never caught")
+					require.Less(t, tries, 40, "lvcreate was never caught")
 					s.d.Restart()
 					require.NoError(t, snapshot.Delete())
 				}

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/headroom-csi/headroom/tests/lab"
 	"github.com/headroom-csi/headroom/tests/rig"
@@ -314,8 +315,17 @@ func TestHungDiskDelaysNothingElse(t *testing.T) {
 			d := rig.Start(t, disk.Pool, "--pool", "name=loop,"+rig.ThickLoop.NewPool(t, gib).Settings, "--pool", "name=lvm,"+rig.ThickLVM.NewPool(t, gib).Settings)
 			v, neighbour, doomed := withData(t, d, rig.XFS), withData(t, d, rig.Ext4), d.Create(rig.Block, 4*mib)
 			disk.hang()
+			// A driver that waits for the disk cannot be killed.
+			defer disk.resumeAs(disk.table)
+			grow := func() (err error) {
+				// The look below may have the volume's lock.
+				for err = expandError(v); status.Code(err) == codes.Aborted; {
+					err = expandError(v)
+				}
+				return err
+			}
 			stuck := make(chan error, 3)
-			for _, call := range []func() error{func() error { return expandError(v) }, doomed.Delete, d.Plan(rig.Block, mib).Create} {
+			for _, call := range []func() error{grow, doomed.Delete, d.Plan(rig.Block, mib).Create} {
 				go func() { stuck <- call() }()
 			}
 			rig.Eventually(t, "the growth has begun", func() bool { return v.PublishAt(v.Target, false) != nil })

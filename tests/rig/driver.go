@@ -148,16 +148,29 @@ func (d *Driver) Exited() bool {
 // Send sends a signal.
 func (d *Driver) Send(signal syscall.Signal) { _ = d.cmd.Process.Signal(signal) }
 
-// KillWithChildren is Kill as the end of a container does it: the commands that the driver runs die too.
-func (d *Driver) KillWithChildren() {
+// Children returns the process ids of the commands that the driver is running.
+func (d *Driver) Children() (ids []int) {
 	lists, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", d.cmd.Process.Pid))
-	d.Send(syscall.SIGSTOP)
 	for _, list := range lists {
 		text, _ := os.ReadFile(list)
-		for _, child := range strings.Fields(string(text)) {
-			_ = syscall.Kill(Must(strconv.Atoi(child))(d.t), syscall.SIGKILL)
+		for child := range strings.FieldsSeq(string(text)) {
+			ids = append(ids, Must(strconv.Atoi(child))(d.t))
 		}
 	}
+	return ids
+}
+
+// KillWithChildren is Kill as the end of a container does it: the commands that the driver runs die too.
+// Finding them takes a while, so those that are known die first.
+func (d *Driver) KillWithChildren(known []int) {
+	kill := func(ids []int) {
+		for _, id := range ids {
+			_ = syscall.Kill(id, syscall.SIGKILL)
+		}
+	}
+	d.Send(syscall.SIGSTOP)
+	kill(known)
+	kill(d.Children())
 	d.Kill()
 }
 
