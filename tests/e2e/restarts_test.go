@@ -32,12 +32,11 @@ func isStalled(s *scene.Scene, node string) bool {
 
 // deleteLeader deletes the controller that holds a sidecar's lease, and waits for the next leader.
 func deleteLeader(s *scene.Scene, lease string) {
-	term := func() string {
-		return s.Driver("get", "lease", lease, "--output=jsonpath={.spec.holderIdentity} {.spec.acquireTime}")
-	}
-	before := term()
-	s.Driver("delete", "pod", "--grace-period=1", "headroom-controller-"+before[len("headroom-controller-"):][:1])
-	s.Eventually("there is a new leader", func() bool { now := term(); return now != before && strings.HasPrefix(now, "headroom") })
+	field := func(name string) string { return s.Driver("get", "lease", lease, "--output=jsonpath={.spec."+name+"}") }
+	s.Driver("delete", "pod", "--grace-period=1", field("holderIdentity")[:len("headroom-controller-0")])
+	// The pod's successor has the same name, and may go on with the same term.
+	last := field("renewTime")
+	s.Eventually("there is a new leader", func() bool { return field("renewTime") != last })
 }
 
 func TestRestartsInTheMiddleOfAGrowth(t *testing.T) {
@@ -71,7 +70,7 @@ func TestFailoverDuringCreationMakesOneVolume(t *testing.T) {
 	s.AwaitEvent(claim, "Provisioning:")
 	s.Eventually("the creation is under way", func() bool { return isStalled(s, node1) || isStalled(s, node2) })
 	deleteLeader(s, "headroom-csi-io")
-	s.AwaitEvent(claim, "another call is changing it")
+	s.AwaitEvent(claim, "another call is changing or copying it")
 	release1()
 	release2()
 	s.Volume(claim)
