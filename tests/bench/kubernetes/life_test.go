@@ -61,6 +61,10 @@ func BenchmarkDeletedClaim(b *testing.B) {
 	s := scene.New(b)
 	for _, class := range classNames() {
 		var gone, returned, unused bench.Samples
+		// Space that earlier benchmarks gave back may have yet to be published.
+		for before := int64(0); before != s.Capacity(class, node); time.Sleep(17 * time.Second) {
+			before = s.Capacity(class, node)
+		}
 		for round := range 3 {
 			name, free := fmt.Sprint(class, "-", round), s.Capacity(class, node)
 			isFree := func() bool { return s.Capacity(class, node) > free-size.GiB/2 }
