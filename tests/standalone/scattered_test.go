@@ -2,8 +2,6 @@ package standalone
 
 import (
 	"fmt"
-	"hash/crc32"
-	"io"
 	"math/rand/v2"
 	"os"
 	"testing"
@@ -34,14 +32,6 @@ func scatter(t *testing.T, path string, random *rand.Rand) {
 	require.NoError(t, file.Sync())
 }
 
-func checksum(t *testing.T, path string) uint32 {
-	t.Helper()
-	file, sum := rig.Must(os.Open(path))(t), crc32.NewIEEE()
-	defer file.Close()
-	rig.Must(io.Copy(sum, file))(t)
-	return sum.Sum32()
-}
-
 // The second round writes to a source that shares blocks with its first snapshot.
 func TestScatteredDataIsCopiedWhole(t *testing.T) {
 	for _, kind := range rig.CopyKinds {
@@ -59,9 +49,9 @@ func TestScatteredDataIsCopiedWhole(t *testing.T) {
 					scatter(t, source.DataPath(), random)
 					snapshot = source.Snapshot()
 				}
-				want := checksum(t, source.DataPath())
+				want := digest(t, source.DataPath())
 				for _, v := range []*rig.Volume{source.PlanClone(400 * mib), snapshot.PlanRestore(400 * mib), snapshot.PlanRestore(400 * mib).In("other")} {
-					require.Equal(t, want, checksum(t, v.Made().Mount().DataPath()), "from %v into %v", v.Source, v.Parameters)
+					require.Equal(t, want, digest(t, v.Made().Mount().DataPath()), "from %v into %v", v.Source, v.Parameters)
 					v.Unmount()
 					require.NoError(t, v.Delete())
 				}
