@@ -21,11 +21,7 @@ func (p *Pool) unjam(ctx context.Context, failure error) (worthRetrying bool) {
 		return false
 	}
 	id := match[1]
-	err := p.checkHalfMade(ctx, id)
-	if err == nil {
-		err = p.tellThinPool("delete " + id)
-	}
-	if err != nil {
+	if err := p.deleteHalfMade(ctx, id); err != nil {
 		slog.WarnContext(ctx, "a thin pool is jammed: see docs/recovery.md", "pool", p.fullName(p.config.ThinPool), "id", id, "reason", err)
 		return false
 	}
@@ -33,8 +29,22 @@ func (p *Pool) unjam(ctx context.Context, failure error) (worthRetrying bool) {
 	return true
 }
 
-// checkHalfMade fails unless a thin device is one of our drafts, and so new that nothing can have written to it.
-func (p *Pool) checkHalfMade(ctx context.Context, id string) error {
+// deleteHalfMade deletes a thin device only if it is one of our drafts, and so new that nothing can have written to it.
+func (p *Pool) deleteHalfMade(ctx context.Context, id string) error {
+	if err := p.checkIsDraft(ctx, id); err != nil {
+		return err
+	}
+	// After a reboot, the failed command has left the pool inactive.
+	if err := p.command(p.devices, "lvchange", "--activate", "y", p.fullName(p.config.ThinPool)).Run(ctx); err != nil {
+		return err
+	}
+	if err := p.checkInOpenTransaction(ctx, id); err != nil {
+		return err
+	}
+	return p.tellThinPool("delete " + id)
+}
+
+func (p *Pool) checkIsDraft(ctx context.Context, id string) error {
 	selection := fmt.Sprintf("pool_lv=%q && thin_id=%s", p.config.ThinPool, id)
 	output, err := p.command(p.devices, "lvs", "--noheadings", "-o", "lv_name", "--select", selection, p.config.Group).Output(ctx)
 	if err != nil {
@@ -44,17 +54,17 @@ func (p *Pool) checkHalfMade(ctx context.Context, id string) error {
 	if _, isDraft := keyAfter(draftPrefix, name); !isDraft || !p.inventory.has(name) {
 		return fmt.Errorf("the device belongs to %q, which is not our draft", name)
 	}
-	// After a reboot, the failed command has left the pool inactive.
-	if err := p.command(p.devices, "lvchange", "--activate", "y", p.fullName(p.config.ThinPool)).Run(ctx); err != nil {
-		return err
-	}
+	return nil
+}
+
+func (p *Pool) checkInOpenTransaction(ctx context.Context, id string) error {
 	var metadata struct {
 		Transaction string `xml:"transaction,attr"`
 		Device      struct {
 			Transaction string `xml:"transaction,attr"`
 		} `xml:"device"`
 	}
-	err = p.dumpThin(ctx, id, func(dump io.Reader) error {
+	err := p.dumpThin(ctx, id, func(dump io.Reader) error {
 		text, err := io.ReadAll(dump)
 		if err != nil {
 			return err

@@ -75,6 +75,12 @@ func askMapper(q question) (mapping, error) {
 	}, err
 }
 
+// tableOf returns the arguments of a mapping's first target.
+func tableOf(uuid string) (string, error) {
+	found, err := askMapper(question{command: unix.DM_TABLE_STATUS, flags: unix.DM_STATUS_TABLE_FLAG, uuid: uuid})
+	return found.status, err
+}
+
 func (p *Pool) mapperUUID(volumeUUID string) string {
 	return "LVM-" + p.groupUUID + plainUUID(volumeUUID)
 }

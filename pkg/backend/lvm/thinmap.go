@@ -27,8 +27,8 @@ func (p *Pool) releaseMetadata() error { return p.tellThinPool("release_metadata
 // dumpThin lets read have what the thin pool's metadata holds on one of its devices.
 func (p *Pool) dumpThin(ctx context.Context, id string, read func(io.Reader) error, options ...string) error {
 	var major, minor int
-	pool, poolErr := askMapper(question{command: unix.DM_TABLE_STATUS, flags: unix.DM_STATUS_TABLE_FLAG, uuid: p.thinPoolUUID()})
-	_, tableErr := fmt.Sscanf(pool.status, "%d:%d", &major, &minor)
+	pool, poolErr := tableOf(p.thinPoolUUID())
+	_, tableErr := fmt.Sscanf(pool, "%d:%d", &major, &minor)
 	metadata, deviceErr := sys.DeviceNamed(fmt.Sprint("dm-", minor))
 	if err := errors.Join(poolErr, tableErr, deviceErr); err != nil {
 		return err
@@ -46,9 +46,9 @@ func (p *Pool) dumpThin(ctx context.Context, id string, read func(io.Reader) err
 // markUnmapped marks the blocks that the thin pool never gave to an active volume.
 func (p *Pool) markUnmapped(ctx context.Context, volume logicalVolume, into *blocks.Map) error {
 	var poolNumber, id string
-	thin, err := askMapper(question{command: unix.DM_TABLE_STATUS, flags: unix.DM_STATUS_TABLE_FLAG, uuid: p.mapperUUID(volume.UUID)})
+	thin, err := tableOf(p.mapperUUID(volume.UUID))
 	if err == nil {
-		_, err = fmt.Sscan(thin.status, &poolNumber, &id)
+		_, err = fmt.Sscan(thin, &poolNumber, &id)
 	}
 	if err != nil {
 		return err
