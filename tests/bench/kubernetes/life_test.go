@@ -56,15 +56,26 @@ func BenchmarkNewClaim(b *testing.B) {
 	}
 }
 
+// awaitSteadyCapacity outlasts one poll of the provisioner, which may have yet to publish what earlier benchmarks gave back.
+func awaitSteadyCapacity(s *scene.Scene, class string) {
+	var (
+		last  int64
+		since = time.Now()
+	)
+	s.Eventually("the capacity is steady", func() bool {
+		if now := s.Capacity(class, node); now != last {
+			last, since = now, time.Now()
+		}
+		return time.Since(since) > 17*time.Second
+	})
+}
+
 // BenchmarkDeletedClaim times until the PersistentVolume is gone, and until the scheduler is told of the space.
 func BenchmarkDeletedClaim(b *testing.B) {
 	s := scene.New(b)
 	for _, class := range classNames() {
 		var gone, returned, unused bench.Samples
-		// Space that earlier benchmarks gave back may have yet to be published.
-		for before := int64(0); before != s.Capacity(class, node); time.Sleep(17 * time.Second) {
-			before = s.Capacity(class, node)
-		}
+		awaitSteadyCapacity(s, class)
 		for round := range 3 {
 			name, free := fmt.Sprint(class, "-", round), s.Capacity(class, node)
 			isFree := func() bool { return s.Capacity(class, node) > free-size.GiB/2 }
