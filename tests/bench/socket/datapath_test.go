@@ -4,11 +4,13 @@ import (
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/tests/bench"
@@ -16,7 +18,9 @@ import (
 	"github.com/headroom-csi/headroom/tests/rig"
 )
 
-var fioJobs = []struct{ name, options string }{
+type fioJob struct{ name, options string }
+
+var fioJobs = []fioJob{
 	{"4 KiB random reads", "--rw=randread --bs=4k --iodepth=16"},
 	{"4 KiB random writes", "--rw=randwrite --bs=4k --iodepth=16"},
 	{"1 MiB sequential writes", "--rw=write --bs=1m --iodepth=4"},
@@ -36,82 +40,143 @@ func (r fioResult) rate() float64 { return r.Read.IOPS + r.Write.IOPS }
 // cost returns the microseconds of that time for each operation.
 func (r fioResult) cost() float64 { return r.Kernel * 1e4 / r.rate() }
 
-// fioCommand runs one job on each file in turn.
-func fioCommand(options string, files ...string) []string {
-	args := append(strings.Fields("fio --output-format=json --thread --ioengine=libaio --direct=1 --time_based --runtime=700ms --stonewall "+options), fmt.Sprint("--size=", fioFile))
-	for _, file := range files {
-		args = append(args, "--name=job", "--filename="+file)
+// fioRounds is one way to the disk, and what each round measured there.
+type fioRounds struct {
+	run     func() []fioResult
+	results [][]fioResult
+}
+
+// of returns one job's figure from each round.
+func (r fioRounds) of(job int, figure func(fioResult) float64) (values []float64) {
+	for _, round := range r.results {
+		values = append(values, figure(round[job]))
+	}
+	return values
+}
+
+// fioCommand runs the jobs one after another on a file.
+func fioCommand(file string, each time.Duration, jobs ...fioJob) []string {
+	args := append(strings.Fields("fio --output-format=json --thread --ioengine=libaio --direct=1 --time_based --stonewall"),
+		fmt.Sprint("--size=", fioFile), fmt.Sprint("--runtime=", each.Milliseconds(), "ms"), "--filename="+file)
+	for _, job := range jobs {
+		args = append(append(args, "--name=job"), strings.Fields(job.options)...)
 	}
 	return args
 }
 
-func fio(b *testing.B, options string, files ...string) []fioResult {
+// fio returns a result for each of fioJobs.
+func fio(b *testing.B, file string) []fioResult {
 	b.Helper()
 	var report struct{ Jobs []fioResult }
-	require.NoError(b, json.Unmarshal([]byte(rig.Run(b, fioCommand(options, files...)...)), &report))
-	require.Len(b, report.Jobs, len(files))
+	require.NoError(b, json.Unmarshal([]byte(rig.Run(b, fioCommand(file, 300*time.Millisecond, fioJobs...)...)), &report))
+	require.Len(b, report.Jobs, len(fioJobs))
 	return report.Jobs
 }
 
-func mountNewExt4(b *testing.B, device string) string {
+func whileMounted(b *testing.B, device, point string, use func(file string)) {
 	b.Helper()
-	point := rig.Dir(b) + "/mount"
-	rig.Run(b, "mkfs.ext4", "-q", "-E", "nodiscard,lazy_itable_init=0,lazy_journal_init=0", device)
-	rig.Run(b, "mount", "-o", "X-mount.mkdir", device, point)
-	return point
+	require.NoError(b, lab.MountAt(point, device, rig.Ext4, ""))
+	use(point + "/data")
+	require.NoError(b, unix.Unmount(point, 0))
+}
+
+func fioOnDevice(b *testing.B, device, point string) (results []fioResult) {
+	b.Helper()
+	whileMounted(b, device, point, func(file string) { results = fio(b, file) })
+	return results
+}
+
+// bypassMapper returns a function that runs fio on a thick LVM volume's own filesystem, through a partition over the same sectors.
+func bypassMapper(b *testing.B, pool *rig.Pool, v *rig.Volume) func() []fioResult {
+	b.Helper()
+	var length, start string
+	_, err := fmt.Sscanf(rig.Run(b, "dmsetup", "table", v.Path()), "0 %s linear %s %s", &length, new(string), &start)
+	require.NoError(b, err)
+	disk, point := pool.Devices[0], rig.Dir(b)
+	return func() []fioResult {
+		pool.Run(b, "lvchange", "--activate", "n", v.Path())
+		rig.Run(b, "addpart", disk, "1", start, length)
+		defer rig.Run(b, "delpart", disk, "1")
+		return fioOnDevice(b, disk+"p1", point)
+	}
 }
 
 // BenchmarkDataPath compares a volume with the same device made by hand, and with ext4 straight on the disk beneath.
-// Each round runs the three back to back, in a new order, and the shares are the medians of the rounds' own.
+// Each round runs the three in a new order, and the shares are the medians of the rounds' own.
+// Every device is mounted afresh for each run: that restarts its journal on blocks that are already allocated, which speeds up fsync.
 func BenchmarkDataPath(b *testing.B) {
-	const rounds, bytes = 15, 2 * size.GiB
+	const rounds, bytes = 41, 2 * size.GiB
 	for _, kind := range []rig.Kind{rig.ThickLoop, rig.ThickLVM} {
 		lab.Run(b, kind.Name, kind.Need(), func(b *testing.B) {
 			pool := newPool(b, kind, 4*bytes)
-			device, raw := "/dev/"+pool.Group+"/plain", pool.Dir
+			v, point := rig.Start(b, pool).Create(rig.Ext4, bytes).Mount(), rig.Dir(b)
+			fill(b, v.DataPath(), fioFile, false)
+			v.Unmount()
+			var (
+				raw    fioRounds
+				device string
+			)
 			if kind.LVM {
-				pool.Run(b, "lvcreate", "--size", fmt.Sprint(bytes, "b"), "--name", "plain", pool.Group)
-				raw = mountNewExt4(b, rig.Disk(b, rig.Dir(b), bytes))
+				// An active volume of the same group would keep its disk from being mounted.
+				other := newPool(b, kind, bytes)
+				other.Run(b, "lvcreate", "--size", fmt.Sprint(bytes, "b"), "--name", "plain", other.Group)
+				device, raw.run = "/dev/"+other.Group+"/plain", bypassMapper(b, pool, v)
 			} else {
 				sizeImage(b, pool, pool.Dir+"/plain", bytes)
+				fill(b, pool.Dir+"/data", fioFile, false)
 				device = rig.Run(b, "losetup", "--find", "--show", "--direct-io=on", pool.Dir+"/plain")
+				raw.run = func() []fioResult { return fio(b, pool.Dir+"/data") }
 			}
-			v := rig.Start(b, pool).Create(rig.Ext4, bytes).Mount()
-			files := []string{v.DataPath(), mountNewExt4(b, device) + "/data", raw + "/data"}
-			for _, file := range files {
-				fill(b, file, fioFile, false)
-			}
-			random := rand.New(rand.NewPCG(7, 2))
-			for _, job := range fioJobs {
-				var rates, ofHandMade, ofRaw, cost, rawCost []float64
-				for range rounds {
-					order := random.Perm(len(files))
-					results := make([]fioResult, len(files))
-					for i, result := range fio(b, job.options, files[order[0]], files[order[1]], files[order[2]]) {
-						results[order[i]] = result
-					}
-					rate := results[0].rate()
-					rates, ofHandMade, ofRaw = append(rates, rate), append(ofHandMade, 100*rate/results[1].rate()), append(ofRaw, 100*rate/results[2].rate())
-					cost, rawCost = append(cost, results[0].cost()), append(rawCost, results[2].cost())
+			rig.Run(b, "mkfs.ext4", "-q", "-E", "nodiscard,lazy_itable_init=0,lazy_journal_init=0", device)
+			whileMounted(b, device, point, func(file string) { fill(b, file, fioFile, false) })
+			handMade := fioRounds{run: func() []fioResult { return fioOnDevice(b, device, point) }}
+			ours := fioRounds{run: func() []fioResult {
+				defer v.Unmount()
+				return fio(b, v.Mount().DataPath())
+			}}
+			all, random := []*fioRounds{&ours, &handMade, &raw}, rand.New(rand.NewPCG(7, 2))
+			for range rounds {
+				for _, i := range random.Perm(len(all)) {
+					all[i].results = append(all[i].results, all[i].run())
 				}
-				bench.Row(kind.Name, place(), job.name, bench.Spread(rates, "/s"), bench.Spread(ofHandMade, "%"), bench.Spread(ofRaw, "%"),
-					bench.Spread(cost, " µs"), bench.Spread(rawCost, " µs"))
+			}
+			for i, job := range fioJobs {
+				rates := ours.of(i, fioResult.rate)
+				share := func(other fioRounds) string {
+					shares := other.of(i, fioResult.rate)
+					for round := range shares {
+						shares[round] = 100 * rates[round] / shares[round]
+					}
+					return bench.Spread(shares, "%")
+				}
+				bench.Row(kind.Name, place(), job.name, bench.Spread(rates, "/s"), share(handMade), share(raw),
+					bench.Spread(ours.of(i, fioResult.cost), " µs"), bench.Spread(raw.of(i, fioResult.cost), " µs"))
 			}
 		})
 	}
 }
 
-// BenchmarkMapperProfile samples both processors during each job on a thick LVM volume, and gives the share of each part of the system.
+// innermostLayer matches the entries to the device mapper, and those by which it hands a finished request back to the filesystem.
+var innermostLayer = regexp.MustCompile(`\b(dm_submit_bio|dm_wq_work|clone_endio|iomap_dio_bio_end_io|end_bio_bh_io_sync)\b`)
+
+// BenchmarkMapperProfile samples the busy processors during each job on a thick LVM volume.
+// It gives the shares in which the device mapper, with all that it calls, submits and completes requests.
 func BenchmarkMapperProfile(b *testing.B) {
 	lab.Run(b, rig.ThickLVM.Name, lab.LVM, func(b *testing.B) {
 		file := rig.Start(b, newPool(b, rig.ThickLVM, 2*size.GiB)).Create(rig.Ext4, size.GiB).Mount().DataPath()
 		samples := rig.Dir(b) + "/samples"
 		fill(b, file, fioFile, false)
 		for _, job := range fioJobs {
-			record := []string{"perf", "record", "--quiet", "--all-cpus", "--no-buildid", "--no-buildid-cache", "--event=cpu-clock:I", "--freq=499", "--output=" + samples}
-			rig.Run(b, append(record, fioCommand(job.options+" --runtime=6s", file)...)...)
-			report := rig.Run(b, "perf", "report", "--quiet", "--stdio", "--sort=dso", "--percent-limit=1", "--input="+samples)
-			bench.Row(job.name, strings.Join(strings.Fields(report), " "))
+			record := []string{"perf", "record", "--quiet", "--all-cpus", "-g", "--no-buildid", "--no-buildid-cache", "--event=cpu-clock:I", "--freq=499", "--output=" + samples}
+			rig.Run(b, append(record, fioCommand(file, 6*time.Second, job)...)...)
+			stacks := strings.Split(rig.Run(b, "perf", "script", "--fields=ip,sym", "--input="+samples), "\n\n")
+			counts := map[string]int{}
+			for _, stack := range stacks {
+				counts[innermostLayer.FindString(stack)]++
+			}
+			require.Positive(b, counts["dm_submit_bio"], "perf sees the kernel's stacks")
+			share := func(count int) string { return fmt.Sprintf("%.1f%%", 100*float64(count)/float64(len(stacks))) }
+			bench.Row(job.name, len(stacks), share(counts["dm_submit_bio"]+counts["dm_wq_work"]), share(counts["clone_endio"]))
 		}
 	})
 }
