@@ -14,15 +14,20 @@ import (
 
 var calls = []string{"create", "stage", "publish", "stats", "grow", "snapshot", "unpublish", "unstage", "delete"}
 
-// life holds a time for each of calls.
-type life []bench.Samples
+// life holds the times of each of calls.
+type life struct {
+	of    []bench.Samples
+	steps int
+}
 
+// time takes the steps as the next of calls, round after round.
 func (l *life) time(steps ...func()) {
-	if *l == nil {
-		*l = make(life, len(calls))
+	if l.of == nil {
+		l.of = make([]bench.Samples, len(calls))
 	}
-	for i, step := range steps {
-		(*l)[i].Time(step)
+	for _, step := range steps {
+		l.of[l.steps%len(calls)].Time(step)
+		l.steps++
 	}
 }
 
@@ -32,8 +37,10 @@ func (l *life) throughSocket(b *testing.B, d *rig.Driver, filesystem string, byt
 	v, free := d.Plan(filesystem, bytes), d.Capacity("default")
 	snapshot := v.PlanSnapshot()
 	must := func(call func() error) func() { return func() { require.NoError(b, call()) } }
-	l.time(must(v.Create), must(v.Stage), must(v.Publish), func() { rig.Must(v.Stats())(b) }, func() { v.Grow(2 * bytes) },
-		must(snapshot.Finish), must(v.Unpublish), must(v.Unstage), must(v.Delete))
+	l.time(must(v.Create), must(v.Stage), must(v.Publish), func() { rig.Must(v.Stats())(b) }, func() { v.Grow(2 * bytes) }, must(snapshot.Finish))
+	// Thick LVM goes on to wipe its temporary snapshot, which is no part of the next calls.
+	awaitCapacity(b, d, free-2*v.Size)
+	l.time(must(v.Unpublish), must(v.Unstage), must(v.Delete))
 	require.NoError(b, snapshot.Delete())
 	awaitCapacity(b, d, free)
 }
@@ -120,7 +127,7 @@ func BenchmarkCalls(b *testing.B) {
 				d := rig.Start(b, pool)
 				for _, bytes := range sizes {
 					var ours, theirs life
-					for range map[bool]int{true: 3, false: 7}[lab.InGuest()] {
+					for range map[bool]int{true: 5, false: 21}[lab.InGuest()] {
 						ours.throughSocket(b, d, filesystem, bytes)
 						theirs.withTools(b, pool, filesystem, bytes)
 					}
@@ -131,7 +138,7 @@ func BenchmarkCalls(b *testing.B) {
 					}
 					fmt.Printf("| %s, %s, %s | %s |", kind.Name, filesystem, size.Format(bytes), place())
 					for i := range calls {
-						fmt.Printf(" %s (%s) |", ours[i].Median(), bench.Ratio(ours[i], theirs[i]))
+						fmt.Printf(" %s (%s) |", ours.of[i].Median(), bench.Ratio(ours.of[i], theirs.of[i]))
 					}
 					fmt.Printf(" %s |\n", start.Median())
 				}

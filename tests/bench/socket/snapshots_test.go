@@ -39,9 +39,7 @@ func fill(b *testing.B, path string, bytes int64, shuffled bool) {
 
 func awaitCapacity(b *testing.B, d *rig.Driver, bytes int64) {
 	b.Helper()
-	for d.Pool.LVM && d.Capacity("default") < bytes {
-		time.Sleep(100 * time.Millisecond)
-	}
+	rig.Eventually(b, "the space is back", func() bool { return !d.Pool.LVM || d.Capacity("default") >= bytes })
 }
 
 // BenchmarkSnapshotPause gives the longest that a writer's fsync took, from the call until the snapshot was ready.
