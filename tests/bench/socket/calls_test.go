@@ -2,6 +2,7 @@ package socket
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -15,25 +16,20 @@ import (
 
 var calls = []string{"create", "stage", "publish", "stats", "grow", "snapshot", "unpublish", "unstage", "delete"}
 
-// life holds the times of each of calls.
-type life struct {
-	of    []bench.Samples
-	steps int
-}
+// loopRemoval outlasts the kernel's freeing of the loop device that a snapshot borrowed, which an unmount would wait for.
+const loopRemoval = 60 * time.Millisecond
 
-// time takes the steps as the next of calls, round after round.
-func (l *life) time(steps ...func()) {
-	if l.of == nil {
-		l.of = make([]bench.Samples, len(calls))
+// life holds the times of each of calls.
+type life []bench.Samples
+
+// time takes the steps as calls, from the named one on.
+func (l *life) time(first string, steps ...func()) {
+	if *l == nil {
+		*l = make(life, len(calls))
 	}
-	for _, step := range steps {
-		call := l.steps % len(calls)
-		l.of[call].Time(step)
-		l.steps++
-		// An unmount would wait while the kernel frees the loop device that a snapshot borrowed.
-		if calls[call] == "snapshot" {
-			time.Sleep(60 * time.Millisecond)
-		}
+	times := (*l)[slices.Index(calls, first):]
+	for i, step := range steps {
+		times[i].Time(step)
 	}
 }
 
@@ -43,10 +39,11 @@ func (l *life) throughSocket(b *testing.B, d *rig.Driver, filesystem string, byt
 	v, free := d.Plan(filesystem, bytes), d.Capacity("default")
 	snapshot := v.PlanSnapshot()
 	must := func(call func() error) func() { return func() { require.NoError(b, call()) } }
-	l.time(must(v.Create), must(v.Stage), must(v.Publish), func() { rig.Must(v.Stats())(b) }, func() { v.Grow(2 * bytes) }, must(snapshot.Finish))
+	l.time("create", must(v.Create), must(v.Stage), must(v.Publish), func() { rig.Must(v.Stats())(b) }, func() { v.Grow(2 * bytes) }, must(snapshot.Finish))
+	time.Sleep(loopRemoval)
 	// Thick LVM goes on to wipe its temporary snapshot, which is no part of the next calls.
 	awaitCapacity(b, d, free-2*v.Size)
-	l.time(must(v.Unpublish), must(v.Unstage), must(v.Delete))
+	l.time("unpublish", must(v.Unpublish), must(v.Unstage), must(v.Delete))
 	require.NoError(b, snapshot.Delete())
 	awaitCapacity(b, d, free)
 }
@@ -75,7 +72,7 @@ func (l *life) withTools(b *testing.B, pool *rig.Pool, filesystem string, bytes 
 			rig.Run(b, "rm", path)
 		}
 	}
-	l.time(func() {
+	l.time("create", func() {
 		if pool.LVM {
 			allocate("plain", bytes)
 		} else {
@@ -104,7 +101,9 @@ func (l *life) withTools(b *testing.B, pool *rig.Pool, filesystem string, bytes 
 			rig.Run(b, "dd", "if="+image+"-held", "of="+copied, "bs=1M", "iflag=direct", "oflag=direct", "conv=fsync")
 			remove(image + "-held")
 		}
-	}, run("umount", target), func() {
+	})
+	time.Sleep(loopRemoval)
+	l.time("unpublish", run("umount", target), func() {
 		if rig.Run(b, "umount", staging); !pool.LVM {
 			rig.Run(b, "losetup", "--detach", device)
 		}
@@ -144,7 +143,7 @@ func BenchmarkCalls(b *testing.B) {
 					}
 					fmt.Printf("| %s, %s, %s | %s |", kind.Name, filesystem, size.Format(bytes), place())
 					for i := range calls {
-						fmt.Printf(" %s (%s) |", ours.of[i].Median(), bench.Ratio(ours.of[i], theirs.of[i]))
+						fmt.Printf(" %s (%s) |", ours[i].Median(), bench.Ratio(ours[i], theirs[i]))
 					}
 					fmt.Printf(" %s |\n", start.Median())
 				}

@@ -34,7 +34,7 @@ func compareCrowds(b *testing.B, d *rig.Driver, rounds int, counts []int, add fu
 		}
 	}
 	for i, call := range calls {
-		bench.Row(call, lives[0].of[i], lives[1].of[i], lives[2].of[i], bench.Ratio(lives[2].of[i], lives[0].of[i]))
+		bench.Row(call, lives[0][i], lives[1][i], lives[2][i], bench.Ratio(lives[2][i], lives[0][i]))
 	}
 	fmt.Printf("| resident with %d volumes | %.1f MiB |\n", present, float64(d.Resident())/float64(size.MiB))
 	var start bench.Samples
