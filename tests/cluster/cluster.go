@@ -1,5 +1,5 @@
 // Package cluster runs a real two-node Kubernetes cluster on one machine. The control plane
-// runs on the host, in a network namespace of its own, and each node in a QEMU guest.
+// runs on the host, in a network namespace of its own, and each node is a Debian system under QEMU.
 package cluster
 
 import (
@@ -51,7 +51,7 @@ var DataGroupSizes = []int64{12 * size.GiB, 24 * size.GiB}
 type Cluster struct {
 	Dir string
 	// Source is the checkout. The others are cached directories of programs.
-	Source, Tools, Runtime, Sidecars string
+	Source, Tools, System, Kernel, Sidecars string
 	// Bare says that only etcd and the API server run.
 	Bare bool
 }
@@ -89,7 +89,7 @@ func Up(ctx context.Context, lifetime Lifetime) (*Cluster, error) {
 	c := &Cluster{}
 	return c, c.up(ctx,
 		step{"getting the programs", c.getPrograms},
-		step{"building the images and disks", c.makeDisks},
+		step{"building the nodes' disks", c.makeDisks},
 		step{"booting", func(ctx context.Context) error { return c.boot(ctx, lifetime) }},
 		step{"waiting for the nodes", c.AwaitNodes},
 		step{"adding the snapshot CRDs", func(ctx context.Context) error { return c.SnapshotCRDs(ctx, "apply") }},
@@ -138,40 +138,19 @@ func (c *Cluster) getPrograms(ctx context.Context) (err error) {
 	if c.Tools, err = Tools(ctx); err != nil {
 		return err
 	}
-	if c.Runtime, err = containerRuntime(ctx); err != nil {
+	if c.System, err = debianSystem(ctx); err != nil {
+		return err
+	}
+	if c.Kernel, err = lab.Kernel(ctx, cmp.Or(os.Getenv(lab.KernelVariable), "6.12")); err != nil {
 		return err
 	}
 	if c.Sidecars, err = sidecars(ctx, c.Source); err != nil {
 		return err
 	}
 	description, err := json.Marshal(c)
-	return cmp.Or(err, os.WriteFile(c.path(descriptionFile), description, 0o600), lab.PrepareKernel(ctx),
+	return cmp.Or(err, os.WriteFile(c.path(descriptionFile), description, 0o600), c.writeSettings(),
 		lab.Program{Package: "tests/cluster/cmd"}.Build(ctx, c.path("cluster")),
 		lab.Program{Package: "cmd/kubectl-headroom"}.Build(ctx, c.Plugin()))
-}
-
-func (c *Cluster) makeDisks(ctx context.Context) error {
-	archives, root := c.path("images"), c.path("root")
-	defer func() { _, _ = os.RemoveAll(archives), os.RemoveAll(root) }()
-	if err := cmp.Or(os.Mkdir(archives, 0o755), buildImages(ctx, c.Source, archives)); err != nil {
-		return err
-	}
-	if err := importImages(ctx, c.Runtime, archives, filepath.Join(root, "containerd")); err != nil {
-		return err
-	}
-	for i, node := range Nodes {
-		err := cmp.Or(
-			os.Mkdir(c.path(node), 0o755),
-			lab.MakeDisk(c.path(node, "vda"), RootDiskSize, "mkfs.ext4", "-q", "-m", "0", "-E", "lazy_itable_init=1,lazy_journal_init=1", "-d", root),
-			lab.MakeDisk(c.path(node, "vdb"), DataGroupSizes[i]+size.MiB),
-			lab.MakeDisk(c.path(node, "vdc"), 41*size.GiB),
-			lab.MakeDisk(c.path(node, "vdd"), 8*size.GiB+size.MiB),
-		)
-		if err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 func (c *Cluster) boot(ctx context.Context, lifetime Lifetime) error {
@@ -181,7 +160,7 @@ func (c *Cluster) boot(ctx context.Context, lifetime Lifetime) error {
 		return err
 	}
 	socket, err := listener.File()
-	if err := errors.Join(err, listener.Close(), c.writeSettings(listener.Addr().String())); err != nil {
+	if err := errors.Join(err, listener.Close(), c.setEntrance(listener.Addr().String())); err != nil {
 		return err
 	}
 	defer socket.Close()
@@ -304,7 +283,11 @@ func (c *Cluster) Start(ctx context.Context, part string) error {
 
 // OnNode runs a program on a node, outside any container.
 func (c *Cluster) OnNode(ctx context.Context, node string, args ...string) (string, error) {
-	body, err := json.Marshal(args)
+	return c.onNode(ctx, node, agentRequest{Args: args})
+}
+
+func (c *Cluster) onNode(ctx context.Context, node string, request agentRequest) (string, error) {
+	body, err := json.Marshal(request)
 	if err != nil {
 		return "", err
 	}
@@ -321,6 +304,10 @@ func (c *Cluster) SaveLogs(ctx context.Context, dir string) error {
 	_, err := c.Run(ctx, "kubectl", "cluster-info", "dump", "--all-namespaces", "--output-directory", dir)
 	state, _ := c.Run(ctx, "kubectl", "get", "pv,pvc,storageclass,csistoragecapacity", "--all-namespaces", "--output=yaml")
 	err = errors.Join(err, os.WriteFile(filepath.Join(dir, "storage.yaml"), []byte(state), 0o644))
+	for _, node := range Nodes {
+		journal, _ := c.OnNode(ctx, node, "journalctl", "--no-pager", "--output=short-iso", "--lines=4000")
+		err = errors.Join(err, os.WriteFile(filepath.Join(dir, node+"-journal.log"), []byte(journal), 0o644))
+	}
 	for _, pattern := range []string{"*.log", "*/*.log"} {
 		logs, _ := filepath.Glob(c.path(pattern))
 		for _, log := range logs {

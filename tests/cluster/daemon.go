@@ -21,10 +21,7 @@ import (
 	"github.com/headroom-csi/headroom/tests/lab"
 )
 
-const (
-	controlSocket = "control.sock"
-	agentPort     = ":7000"
-)
+const controlSocket = "control.sock"
 
 // part is a process or a node that the daemon keeps running until it is told to kill it.
 type part struct {
@@ -84,11 +81,9 @@ func runAll(ctx context.Context, lines ...string) error {
 	return nil
 }
 
-func forwardPackets() error { return os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0) }
-
 func makeNetwork(ctx context.Context) error {
 	lines := []string{
-		"ip link set lo up", "ip address add " + serviceAddress + " dev lo",
+		"ip link set lo up",
 		"ip link add nodes address 52:54:00:00:00:ff up type bridge", "ip address add " + hostAddress + "/24 dev nodes",
 	}
 	for i, node := range Nodes {
@@ -97,18 +92,20 @@ func makeNetwork(ctx context.Context) error {
 	if err := runAll(ctx, lines...); err != nil {
 		return err
 	}
-	return forwardPackets()
+	return os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0)
 }
 
 func (c *Cluster) node(index int) *part {
 	name := Nodes[index]
-	return &part{log: c.path(name, "agent.log"), run: func(ctx context.Context, output io.Writer) error {
-		return lab.Guest{
-			Shared: c.path(name), Output: output, MemoryMiB: 4096, Tap: name, MAC: fmt.Sprintf("52:54:00:00:00:%02x", index+1),
-			Scratch: c.path(name, "vda"), Disks: []string{c.path(name, "vdb"), c.path(name, "vdc"), c.path(name, "vdd")},
-			Job: lab.Job{Args: []string{c.path("cluster"), "node", c.Dir, name}, Dir: "/"},
-		}.Run(ctx)
-	}}
+	return &part{log: c.path(name, "qemu.log"), run: lab.Machine{
+		Kernel: c.Kernel, Settings: "ROOT_DISK=/dev/vda net.ifnames=0", Console: c.path(name, "console.log"), MemoryMiB: 4096,
+		Disks: []string{c.path(name, "vda"), c.path(name, "vdb"), c.path(name, "vdc"), c.path(name, "vdd")},
+		Devices: []string{
+			"-netdev", "tap,id=net,script=no,downscript=no,ifname=" + name,
+			"-device", fmt.Sprintf("virtio-net-pci,romfile=,netdev=net,mac=52:54:00:00:00:%02x", index+1),
+			"-device", "virtio-rng-pci",
+		},
+	}.Run}
 }
 
 // Daemon is the first process of the cluster's namespaces. File 3 is the listener that leads to the API server.

@@ -46,8 +46,10 @@ func (b builder) wrap(ctx context.Context, name, dir, recipe string) error {
 	return cmp.Or(os.WriteFile(file, []byte(recipe), 0o600), b.build(ctx, name, dir, "--file", file))
 }
 
+func (b builder) archive(name string) string { return filepath.Join(b.out, lab.Digest(name)+".tar") }
+
 func (b builder) save(ctx context.Context, name string) error {
-	return b.buildah(ctx, "push", name, "docker-archive:"+filepath.Join(b.out, lab.Digest(name)+".tar")+":"+name)
+	return b.buildah(ctx, "push", name, "docker-archive:"+b.archive(name)+":"+name)
 }
 
 // makeBases stands in for the Dockerfile's two base images, so that no registry is needed.
@@ -116,13 +118,35 @@ func (b builder) buildSidecars(ctx context.Context) error {
 	return nil
 }
 
-// buildImages saves every image that the cluster needs in out.
-func buildImages(ctx context.Context, source, out string) (err error) {
-	b := builder{source: source, out: out}
+func newBuilder(ctx context.Context, source, out string) (b builder, err error) {
+	b = builder{source: source, out: out}
 	b.store, err = lab.Cached(ctx, "images-1", func(dir string) error {
 		b.store = dir
 		return cmp.Or(os.Mkdir(dir+"/base", 0o755), b.makeBases(ctx))
 	})
+	return b, err
+}
+
+// AddImage builds an image from a recipe and the files in dir, and gives it to every running node.
+func (c *Cluster) AddImage(ctx context.Context, name, dir, recipe string) error {
+	b, err := newBuilder(ctx, c.Source, c.Dir)
+	if err != nil {
+		return err
+	}
+	if err := cmp.Or(b.wrap(ctx, name, dir, recipe), b.save(ctx, name)); err != nil {
+		return err
+	}
+	archive, err := os.ReadFile(b.archive(name))
+	for _, node := range Nodes {
+		_, importErr := c.onNode(ctx, node, agentRequest{Args: []string{"ctr", "--namespace", "k8s.io", "images", "import", "-"}, Input: archive})
+		err = errors.Join(err, importErr)
+	}
+	return errors.Join(err, os.Remove(b.archive(name)))
+}
+
+// buildImages saves every image that the cluster needs in out.
+func buildImages(ctx context.Context, source, out string) error {
+	b, err := newBuilder(ctx, source, out)
 	if err != nil {
 		return err
 	}
@@ -135,11 +159,14 @@ func buildImages(ctx context.Context, source, out string) (err error) {
 }
 
 // importImages unpacks the archives into a containerd store. On the host that takes seconds, and in a guest minutes.
-func importImages(ctx context.Context, runtime, archives, store string) error {
+func importImages(ctx context.Context, system, archives, store string) error {
+	// The nodes' programs need the nodes' libraries, which may be newer than the host's.
+	libraries := system + "/usr/lib/x86_64-linux-gnu"
+	loader := []string{libraries + "/ld-linux-x86-64.so.2", "--library-path", libraries}
 	socket, config := filepath.Join(archives, "sock"), filepath.Join(archives, "config.toml")
 	settings := fmt.Sprintf("version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\", \"io.containerd.internal.v1.opt\"]\nroot = %q\nstate = %q\n[grpc]\naddress = %q\n",
 		store, filepath.Join(archives, "state"), socket)
-	containerd := exec.CommandContext(ctx, runtime+"/usr/bin/containerd", "--config", config)
+	containerd := exec.CommandContext(ctx, loader[0], append(loader[1:], system+"/usr/bin/containerd", "--config", config)...)
 	containerd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Unshareflags: syscall.CLONE_NEWNS}
 	if err := cmp.Or(os.WriteFile(config, []byte(settings), 0o600), containerd.Start()); err != nil {
 		return err
@@ -150,7 +177,7 @@ func importImages(ctx context.Context, runtime, archives, store string) error {
 	})
 	files, _ := filepath.Glob(filepath.Join(archives, "*.tar"))
 	for _, file := range files {
-		_, importErr := lab.Command(ctx, runtime+"/usr/bin/ctr", "--address", socket, "--namespace", "k8s.io", "images", "import", file)
+		_, importErr := lab.Command(ctx, append(loader, system+"/usr/bin/ctr", "--address", socket, "--namespace", "k8s.io", "images", "import", file)...)
 		err = errors.Join(err, importErr)
 	}
 	return errors.Join(err, containerd.Process.Signal(syscall.SIGTERM), containerd.Wait())

@@ -15,8 +15,7 @@ import (
 	"k8s.io/client-go/util/keyutil"
 )
 
-// The addresses in the cluster's private network. The host takes the address of the
-// Service "kubernetes" itself, so no kube-proxy is needed.
+// The addresses in the cluster's private network. The second is that of the Service "kubernetes".
 const (
 	hostAddress    = "192.168.77.1"
 	serviceAddress = "10.96.0.1"
@@ -55,8 +54,28 @@ func (c *Cluster) OwnRequests() (count int, err error) {
 	return count, err
 }
 
-// writeSettings writes the keys and configuration files. entrance is the address that leads to the API server from outside.
-func (c *Cluster) writeSettings(entrance string) error {
+// Answers are cached for as long as kubeadm has them cached, missing names too.
+const corefile = `.:53 {
+  kubernetes cluster.local {
+    kubeconfig %s lab
+    ttl 30
+  }
+  cache 30
+}
+`
+
+// setEntrance gives the administrator's kubeconfig the address that leads to the API server from outside.
+func (c *Cluster) setEntrance(address string) error {
+	config, err := clientcmd.LoadFromFile(c.Kubeconfig())
+	if err != nil {
+		return err
+	}
+	config.Clusters["lab"].Server = "https://" + address
+	return clientcmd.WriteToFile(*config, c.Kubeconfig())
+}
+
+// writeSettings writes the keys and configuration files.
+func (c *Cluster) writeSettings() error {
 	addresses := []net.IP{net.ParseIP(hostAddress), net.ParseIP(serviceAddress), net.IPv4(127, 0, 0, 1)}
 	certificate, key, err := cert.GenerateSelfSignedCertKey("kubernetes.default.svc", addresses, nil)
 	if err != nil {
@@ -64,25 +83,26 @@ func (c *Cluster) writeSettings(entrance string) error {
 	}
 	accountKey, err := keyutil.MakeEllipticPrivateKeyPEM()
 	var tokens string
-	kubeconfig := func(path, server, user, group string) {
+	kubeconfig := func(path, user, group string) {
 		token := rand.Text()
 		tokens += fmt.Sprintf("%s,%s,%[2]s,%s\n", token, user, group)
 		err = errors.Join(err, clientcmd.WriteToFile(api.Config{
-			Clusters:       map[string]*api.Cluster{"lab": {Server: "https://" + server, CertificateAuthorityData: certificate}},
+			Clusters:       map[string]*api.Cluster{"lab": {Server: "https://" + hostAddress, CertificateAuthorityData: certificate}},
 			AuthInfos:      map[string]*api.AuthInfo{"lab": {Token: token}},
 			Contexts:       map[string]*api.Context{"lab": {Cluster: "lab", AuthInfo: "lab"}},
 			CurrentContext: "lab",
 		}, path))
 	}
-	kubeconfig(c.Kubeconfig(), entrance, "admin", "system:masters")
-	kubeconfig(c.path("inner.kubeconfig"), hostAddress, "control-plane", "system:masters")
+	kubeconfig(c.Kubeconfig(), "admin", "system:masters")
+	kubeconfig(c.path("inner.kubeconfig"), "control-plane", "system:masters")
+	kubeconfig(c.path("kube-proxy.kubeconfig"), "system:kube-proxy", "system:node-proxiers")
 	for _, node := range Nodes {
-		kubeconfig(c.path(node, "kubeconfig"), hostAddress, "system:node:"+node, "system:nodes")
+		kubeconfig(c.path(node, "kubeconfig"), "system:node:"+node, "system:nodes")
 	}
 	for name, text := range map[string]string{
 		"tls.crt": string(certificate), "tls.key": string(key), "accounts.key": string(accountKey), "tokens": tokens,
 		"admission.yaml": admission, "audit.yaml": auditPolicy,
-		"Corefile": fmt.Sprintf(".:53 {\n  kubernetes cluster.local {\n    kubeconfig %s lab\n  }\n}\n", c.path("inner.kubeconfig")),
+		"Corefile": fmt.Sprintf(corefile, c.path("inner.kubeconfig")),
 	} {
 		err = errors.Join(err, os.WriteFile(c.path(name), []byte(text), 0o600))
 	}

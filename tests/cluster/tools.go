@@ -12,35 +12,31 @@ import (
 	"github.com/headroom-csi/headroom/tests/lab"
 )
 
-var (
-	condaPackages = []string{
-		"kubernetes-server=1.34.3", "kubernetes-node=1.34.3", "kubernetes-client=1.34.3", "etcd", "coredns",
+// KubernetesVariable chooses the release of Kubernetes, such as 1.30.
+const KubernetesVariable = "HEADROOM_LAB_KUBERNETES"
+
+func condaPackages() []string {
+	release := cmp.Or(os.Getenv(KubernetesVariable), "1.34")
+	return []string{
+		"kubernetes-server=" + release, "kubernetes-node=" + release, "kubernetes-client=" + release, "etcd", "coredns",
 		"kubernetes-helm=4.2.0", "opentofu", "terraform-provider-kubernetes",
 	}
-	// These are unpacked and not installed, so that they cannot disturb a container engine on the host.
-	runtimePackages = []string{"containerd", "crun", "libyajl2", "containernetworking-plugins"}
-)
+}
 
 // promtoolPackage is Debian's. Installing it would start a server.
 const promtoolPackage = "prometheus"
 
 // Tools returns a directory whose bin has Kubernetes, helm, tofu and promtool.
 func Tools(ctx context.Context) (string, error) {
-	dir, err := lab.Cached(ctx, "tools-"+lab.Digest(append(condaPackages, promtoolPackage)...), func(dir string) error {
+	dir, err := lab.Cached(ctx, "tools-"+lab.Digest(append(condaPackages(), promtoolPackage)...), func(dir string) error {
 		if _, err := exec.LookPath("micromamba"); err != nil {
 			return errors.New("the test cluster gets Kubernetes from conda-forge with micromamba, which is not on PATH: " +
 				"install it as the Mamba user guide describes (it is one static binary)")
 		}
-		_, err := lab.Command(ctx, append([]string{"micromamba", "create", "-y", "-q", "-p", filepath.Join(dir, "env"), "--override-channels", "-c", "conda-forge"}, condaPackages...)...)
+		_, err := lab.Command(ctx, append([]string{"micromamba", "create", "-y", "-q", "-p", filepath.Join(dir, "env"), "--override-channels", "-c", "conda-forge"}, condaPackages()...)...)
 		return cmp.Or(err, lab.UnpackPackages(ctx, dir, promtoolPackage), os.Rename(dir+"/usr/bin/promtool", dir+"/env/bin/promtool"))
 	})
 	return filepath.Join(dir, "env"), err
-}
-
-func containerRuntime(ctx context.Context) (string, error) {
-	return lab.Cached(ctx, "runtime-"+lab.Digest(runtimePackages...), func(dir string) error {
-		return lab.UnpackPackages(ctx, dir, runtimePackages...)
-	})
 }
 
 const crdDir = "crds"

@@ -73,7 +73,7 @@ func TestPowerCuts(t *testing.T) {
 		t.Run(kind.Name, func(t *testing.T) {
 			t.Parallel()
 			dir := filepath.Join(lab.Shared(), "power-"+kind.Name)
-			guest := lab.Guest{Shared: dir, CPUs: 1, MemoryMiB: 1024, HonestDisks: true, Scratch: dir + "/vda", Disks: []string{dir + "/vdb"}}
+			guest := lab.Guest{Shared: dir, MemoryMiB: 1024, HonestDisks: true, Scratch: dir + "/vda", Disks: []string{dir + "/vdb"}}
 			guest.Job = lab.Job{
 				Args: []string{rig.Must(os.Executable())(t)}, Dir: "/",
 				Env: []string{"PATH=" + lab.ToolPath(), powerVariable + "=" + kind.Name, driverVariable + "=" + lab.Driver.Path()},

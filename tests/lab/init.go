@@ -76,8 +76,8 @@ func prepareGuest(modules string) error {
 	if err != nil {
 		return err
 	}
-	// A kernel may have any of these built in, or under another name. What is really missing fails later.
-	_, _ = Command(context.Background(), "modprobe", "-a", "crc32c_generic", "ext4", "xfs", "loop", "dm_mod", "dm_thin_pool", "dm_snapshot")
+	// With no udev, nothing else makes their control nodes. A kernel may have them built in.
+	_, _ = Command(context.Background(), "modprobe", "-a", "loop", "dm_mod")
 	if _, err := Command(context.Background(), "/bin/busybox", "ip", "link", "set", "lo", "up"); err != nil {
 		return err
 	}

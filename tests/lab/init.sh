@@ -1,9 +1,15 @@
 #!/busybox sh
 # shellcheck shell=sh
-# The guest's first process. Its root becomes the host's, read-only under a layer in memory.
+# A machine's first process. It starts the system on the disk ROOT_DISK, if the kernel was given one.
+# Otherwise the root becomes the host's, read-only under a layer in memory.
 set -e
-for module in /*.ko; do /busybox insmod "$module"; done
-/busybox mkdir -p /host /memory /new
+for module in /*.ko; do /busybox insmod "$module" || [ "$?" = 19 ]; done # 19: not for this processor
+/busybox mkdir -p /host /memory /new /dev
+if [ -n "${ROOT_DISK:-}" ]; then
+	/busybox mount -t devtmpfs devtmpfs /dev
+	/busybox mount -t ext4 "$ROOT_DISK" /new
+	exec /busybox switch_root /new /sbin/init
+fi
 /busybox mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 /busybox mount -t tmpfs tmpfs /memory
 /busybox mkdir /memory/upper /memory/work

@@ -7,6 +7,7 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -19,14 +20,17 @@ import (
 	"github.com/headroom-csi/headroom/pkg/sys"
 )
 
-// kernelVariable names the packages, separated by spaces, of another kernel than the distribution's default.
-const kernelVariable = "HEADROOM_LAB_KERNEL"
+// KernelVariable chooses one of the kernels in debianReleases.
+const KernelVariable = "HEADROOM_LAB_KERNEL"
+
+// debianReleases maps a version of Linux to the release of Debian that ships it.
+var debianReleases = map[string]string{"5.10": "bullseye", "6.1": "bookworm", "6.12": "trixie"}
 
 //go:embed init.sh
 var initScript string
 
 // bootModules are loaded before the root filesystem is there. The rest load on demand.
-var bootModules = []string{"virtio_pci", "virtio_blk", "virtio_console", "9pnet_virtio", "9p", "overlay"}
+var bootModules = []string{"virtio_pci", "virtio_blk", "virtio_console", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "ext4"}
 
 // Cached returns a directory that fill has filled, now or in an earlier run. The name must say all that its content depends on.
 func Cached(ctx context.Context, name string, fill func(dir string) error) (string, error) {
@@ -61,48 +65,48 @@ func Digest(parts ...string) string {
 	return fmt.Sprintf("%.6x", sha256.Sum256([]byte(strings.Join(parts, "\x00"))))
 }
 
-// PrepareKernel gets the guest's kernel now, for a guest that will start where there is no network.
-func PrepareKernel(ctx context.Context) error {
-	_, err := kernelDir(ctx)
-	return err
-}
-
-// kernelDir returns a directory with vmlinuz, initramfs and lib/modules.
-func kernelDir(ctx context.Context) (string, error) {
+// Kernel returns a directory with vmlinuz, initramfs and lib/modules. An empty version means that of the host's distribution.
+func Kernel(ctx context.Context, version string) (string, error) {
 	if runtime.GOARCH != "amd64" {
 		return "", errors.New("the guest exists for amd64 only: run the tests as root on a host with the device mapper")
 	}
-	chosen := os.Getenv(kernelVariable)
-	name := "kernel-" + Digest(chosen, initScript, strings.Join(bootModules, " "))
+	if version != "" && debianReleases[version] == "" {
+		return "", fmt.Errorf("%s=%s: use one of %v", KernelVariable, version, slices.Sorted(maps.Keys(debianReleases)))
+	}
+	name := "kernel-" + Digest(version, initScript, strings.Join(bootModules, " "))
 	return Cached(ctx, name, func(dir string) error {
-		if err := unpackKernel(ctx, dir, strings.Fields(chosen)); err != nil {
+		if err := unpackKernel(ctx, dir, debianReleases[version]); err != nil {
 			return err
 		}
 		images, _ := filepath.Glob(filepath.Join(dir, "boot", "vmlinuz-*"))
 		if len(images) != 1 {
-			return fmt.Errorf("the kernel's packages hold %d kernels: name others in %s", len(images), kernelVariable)
+			return fmt.Errorf("the kernel's packages hold %d kernels: choose one with %s", len(images), KernelVariable)
 		}
-		version := strings.TrimPrefix(filepath.Base(images[0]), "vmlinuz-")
+		release := strings.TrimPrefix(filepath.Base(images[0]), "vmlinuz-")
 		if _, err := os.Stat(filepath.Join(dir, "lib")); err != nil {
 			_ = os.Symlink("usr/lib", filepath.Join(dir, "lib"))
 		}
-		_, err := Command(ctx, "depmod", "-b", dir, version)
-		return cmp.Or(err, os.Rename(images[0], filepath.Join(dir, "vmlinuz")), makeInitramfs(ctx, dir, version))
+		_, err := Command(ctx, "depmod", "-b", dir, release)
+		return cmp.Or(err, os.Rename(images[0], filepath.Join(dir, "vmlinuz")), makeInitramfs(ctx, dir, release))
 	})
 }
 
 var kernelDependency = regexp.MustCompile(`Depends: (linux-(?:image|modules)\S*-[0-9]\S+)`)
 
-// unpackKernel unpacks the given packages, or those of the distribution's default kernel.
-func unpackKernel(ctx context.Context, dir string, packages []string) error {
-	if len(packages) == 0 {
-		listing, _ := Command(ctx, "apt-cache", "depends", "linux-image-amd64", "linux-image-generic")
-		for _, match := range kernelDependency.FindAllStringSubmatch(listing, -1) {
-			packages = append(packages, match[1])
-			// Ubuntu ships the modules apart from the image.
-			if version, ok := strings.CutPrefix(match[1], "linux-image-"); ok && strings.HasSuffix(version, "-generic") {
-				packages = append(packages, "linux-modules-"+version)
-			}
+// unpackKernel unpacks the kernel of a release of Debian, or else that of the host's distribution.
+func unpackKernel(ctx context.Context, dir, debian string) error {
+	if debian != "" {
+		_, err := Command(ctx, "mmdebstrap", "--quiet", "--variant=extract", "--include=linux-image-amd64", debian, dir)
+		return err
+	}
+	var packages []string
+	listing, _ := Command(ctx, "apt-cache", "depends", "linux-image-amd64", "linux-image-generic")
+	for _, match := range kernelDependency.FindAllStringSubmatch(listing, -1) {
+		packages = append(packages, match[1])
+		// Ubuntu ships the modules apart from the image.
+		version, ok := strings.CutPrefix(match[1], "linux-image-")
+		if ok && strings.HasSuffix(version, "-generic") {
+			packages = append(packages, "linux-modules-"+version)
 		}
 	}
 	if len(packages) == 0 {

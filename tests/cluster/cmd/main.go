@@ -32,6 +32,8 @@ func run(args []string) error {
 		return up()
 	case len(args) == 1 && args[0] == "down":
 		return down(ctx)
+	case len(args) == 1 && args[0] == "agent":
+		return cluster.Agent()
 	case len(args) < 2:
 		return errors.New("usage: up | down | helm ARGUMENTS")
 	case args[0] == "helm":
@@ -42,10 +44,7 @@ func run(args []string) error {
 	if err != nil {
 		return err
 	}
-	if args[0] == "daemon" {
-		return c.Daemon(ctx)
-	}
-	return c.Node(ctx, args[len(args)-1])
+	return c.Daemon(ctx)
 }
 
 func up() error {
