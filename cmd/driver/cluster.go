@@ -39,7 +39,7 @@ func apiConfig() (*rest.Config, error) {
 	return config, nil
 }
 
-func observability(socket string) http.Handler {
+func observability(socket string) *http.ServeMux {
 	mux := http.NewServeMux()
 	mux.Handle("GET /healthz", healthz(socket))
 	mux.Handle("GET /metrics", promhttp.Handler())

@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/http"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
+	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 	authenticationclient "k8s.io/client-go/kubernetes/typed/authentication/v1"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	storageclient "k8s.io/client-go/kubernetes/typed/storage/v1"
@@ -69,13 +71,36 @@ func runController(ctx context.Context, flags *controllerFlags) error {
 	}
 	hub.Attend = keeper.Attend
 
+	mux := observability(socket)
+	mux.Handle("GET /readyz", readyz(hub, storage.CSINodes()))
+
 	group, ctx := errgroup.WithContext(ctx)
 	// The nodes stay connected until the running calls have finished.
 	linked, unlink := context.WithCancel(context.WithoutCancel(ctx))
 	group.Go(func() error { return hub.Serve(linked, link) })
 	group.Go(func() error { defer unlink(); return serveCSI(ctx, server, socket) })
-	group.Go(func() error { return serveHTTP(ctx, flags.httpAddress, observability(socket)) })
+	group.Go(func() error { return serveHTTP(ctx, flags.httpAddress, mux) })
 	group.Go(func() error { return serveHTTP(ctx, fmt.Sprint("127.0.0.1:", router.AdminPort), hub.AdminHandler()) })
 	group.Go(func() error { keeper.Run(ctx); return nil })
 	return group.Wait()
+}
+
+// readyz passes once the nodes have found this replica, so that a rollout or a drain does not take the other away before.
+func readyz(hub *router.Hub, nodes storageclient.CSINodeInterface) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		list, err := nodes.List(r.Context(), meta.ListOptions{ResourceVersion: "0"})
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		var names []string
+		for _, node := range list.Items {
+			if driver.RunsOn(node) {
+				names = append(names, node.Name)
+			}
+		}
+		if awaited := hub.Awaited(names); len(awaited) > 0 {
+			http.Error(w, fmt.Sprintf("waiting for %d nodes to connect, such as %s", len(awaited), awaited[0]), http.StatusServiceUnavailable)
+		}
+	}
 }

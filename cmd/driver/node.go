@@ -21,10 +21,10 @@ import (
 var clusterReserve = size.Amount{Percent: 25}
 
 type nodeFlags struct {
-	cluster     clusterFlags
-	storage     storageFlags
-	controllers []string
-	tokenFile   string
+	cluster               clusterFlags
+	storage               storageFlags
+	controllers           []string
+	tokenFile, kubeletDir string
 }
 
 func nodeCommand() *cobra.Command {
@@ -39,6 +39,7 @@ func nodeCommand() *cobra.Command {
 	flags.storage.register(cmd)
 	cmd.Flags().StringArrayVar(&flags.controllers, "controller", nil, "HOST:PORT of a controller replica; repeat for each")
 	cmd.Flags().StringVar(&flags.tokenFile, "token-file", "/run/headroom/token", "a service-account token for the audience "+router.Audience)
+	cmd.Flags().StringVar(&flags.kubeletDir, "kubelet-dir", "", "kubelet's root directory, if only that is shared with the host")
 	_ = cmd.MarkFlagRequired("controller")
 	return cmd
 }
@@ -52,12 +53,13 @@ func runNode(ctx context.Context, flags *nodeFlags) error {
 	if err != nil {
 		return err
 	}
+	flags.storage.checkNode = func(ctx context.Context) error { return driver.CheckKubeletDir(ctx, flags.kubeletDir) }
 	// A pool that takes longer to open is unavailable meanwhile, and holds up no other.
 	storage, err := flags.storage.open(ctx, clusterReserve, 10*time.Second)
 	if err != nil {
 		return err
 	}
-	storage.controller.Clustered = true
+	storage.controller.Clustered, storage.node.KubeletDir = true, flags.kubeletDir
 	storage.announce()
 	server := driver.NewServer(storage.where())
 	csi.RegisterNodeServer(server, storage.node)

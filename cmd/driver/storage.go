@@ -37,6 +37,8 @@ type storageFlags struct {
 	poolFlags
 	endpoint, node, expansion string
 	freezeLimit               time.Duration
+	// checkNode is set in a cluster.
+	checkNode func(context.Context) error
 }
 
 func (f *storageFlags) register(cmd *cobra.Command) {
@@ -63,7 +65,7 @@ func (f *storageFlags) open(ctx context.Context, reserve size.Amount, patience t
 	if err != nil {
 		return storage{}, fmt.Errorf("--endpoint: %w", err)
 	}
-	config := volume.Config{Node: strings.TrimSpace(f.node), StateDir: f.stateDir, Patience: patience, FreezeLimit: f.freezeLimit, Open: pool.Open}
+	config := volume.Config{Node: strings.TrimSpace(f.node), StateDir: f.stateDir, Patience: patience, FreezeLimit: f.freezeLimit, CheckNode: f.checkNode, Open: pool.Open}
 	if f.freezeLimit <= 0 {
 		return storage{}, fmt.Errorf("--freeze-limit %s: give a time above zero, such as 10s", f.freezeLimit)
 	}

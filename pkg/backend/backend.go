@@ -97,6 +97,8 @@ type Space struct {
 	Shortage string
 	// Danger says why writes to the pool's volumes may soon fail, if so.
 	Danger string
+	// Closed says why the pool can make no new volume, if so. Those that it has may still grow.
+	Closed string
 }
 
 // Capturing is how a pool fixes a point in time of a volume that is being written to.
@@ -134,6 +136,8 @@ type Backend interface {
 	ID() string
 	// Granule is the unit of size. Callers pass multiples of it.
 	Granule() int64
+	// ReadsZeros reports whether the blocks that a volume has never written read as zeros.
+	ReadsZeros() bool
 	// Space answers without running a command or visiting the volumes.
 	Space() (Space, error)
 	// Refresh rereads whatever others may have changed.

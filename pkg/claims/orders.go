@@ -129,7 +129,11 @@ func (k *Keeper) exchange(ctx context.Context, node *router.Node) error {
 			if err != nil {
 				return err
 			}
-			k.accept(hash, report)
+			if report.ID != "" {
+				k.accept(hash, report)
+			} else if err := k.reportNodeHealth(ctx, node.Name, report.Health); err != nil {
+				return err
+			}
 		}
 	})
 	return group.Wait()

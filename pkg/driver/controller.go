@@ -207,7 +207,7 @@ func (c *Controller) GetCapacity(_ context.Context, req *csi.GetCapacityRequest)
 		room, _ = p.Room(pool.ForNewVolume)
 	}
 	least, most := class.Sizes()
-	if room < least {
+	if room < least || c.Volumes.CheckFilesystem(class.Filesystem) != nil {
 		room = 0
 	}
 	return &csi.GetCapacityResponse{AvailableCapacity: room, MaximumVolumeSize: wrapperspb.Int64(min(room, most))}, nil

@@ -4,10 +4,12 @@ package driver
 import (
 	"context"
 	"runtime/debug"
+	"slices"
 	"strings"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/protobuf/types/known/wrapperspb"
+	storage "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/headroom-csi/headroom/pkg/volume"
@@ -55,6 +57,11 @@ func NodeHashOf(topologyValue string) string {
 // TopologyOf returns the topology of a node and of its volumes.
 func TopologyOf(node string) *csi.Topology {
 	return &csi.Topology{Segments: map[string]string{TopologyKey: TopologyValue(node)}}
+}
+
+// RunsOn reports whether the driver has registered with a node's kubelet.
+func RunsOn(node storage.CSINode) bool {
+	return slices.ContainsFunc(node.Spec.Drivers, func(one storage.CSINodeDriver) bool { return one.Name == Name })
 }
 
 // includes reports whether a topology, which may be absent, admits a node.

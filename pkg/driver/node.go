@@ -16,6 +16,8 @@ import (
 type Node struct {
 	csi.UnimplementedNodeServer
 	Volumes *volume.Manager
+	// KubeletDir, if set, is the only directory whose mounts reach the host.
+	KubeletDir string
 }
 
 // NodeGetCapabilities implements csi.NodeServer.
@@ -43,43 +45,51 @@ func (n *Node) NodeGetInfo(context.Context, *csi.NodeGetInfoRequest) (*csi.NodeG
 // NodeStageVolume implements csi.NodeServer.
 func (n *Node) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
 	access, accessErr := parseAccess(req.GetVolumeCapability())
-	id, err := ParseID(req.GetVolumeId(), checkPath("staging_target_path", req.GetStagingTargetPath()), accessErr)
+	id, err := ParseID(req.GetVolumeId(), checkPath("staging_target_path", req.GetStagingTargetPath()), accessErr, n.checkShared(req.GetStagingTargetPath()))
 	if err != nil {
 		return nil, err
 	}
 	return &csi.NodeStageVolumeResponse{}, n.Volumes.Stage(ctx, id, filepath.Clean(req.GetStagingTargetPath()), access)
 }
 
+// ignoreNotFound is for undoing a mount. Nothing was ever mounted under an id that is not ours, and kubelet would ask for ever.
+func ignoreNotFound(err error) error {
+	if errors.Is(err, errs.NotFound) {
+		return nil
+	}
+	return err
+}
+
 // NodeUnstageVolume implements csi.NodeServer.
 func (n *Node) NodeUnstageVolume(ctx context.Context, req *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
 	id, err := ParseID(req.GetVolumeId(), checkPath("staging_target_path", req.GetStagingTargetPath()))
 	if err != nil {
-		return nil, err
+		return &csi.NodeUnstageVolumeResponse{}, ignoreNotFound(err)
 	}
 	return &csi.NodeUnstageVolumeResponse{}, n.Volumes.Unstage(ctx, id, filepath.Clean(req.GetStagingTargetPath()))
 }
 
 // NodePublishVolume implements csi.NodeServer.
-func (n *Node) NodePublishVolume(_ context.Context, req *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
+func (n *Node) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
 	staging, target := req.GetStagingTargetPath(), req.GetTargetPath()
 	stagingErr := checkPath("staging_target_path", staging)
 	if staging == "" {
 		stagingErr = errs.Precondition.Errorf("%w: stage the volume first", stagingErr)
 	}
 	access, accessErr := parseAccess(req.GetVolumeCapability())
-	id, err := ParseID(req.GetVolumeId(), checkPath("target_path", target), accessErr, stagingErr)
+	id, err := ParseID(req.GetVolumeId(), checkPath("target_path", target), accessErr, stagingErr, n.checkShared(target))
 	if err != nil {
 		return nil, err
 	}
 	access.ReadOnly = access.ReadOnly || req.GetReadonly()
-	return &csi.NodePublishVolumeResponse{}, n.Volumes.Publish(id, filepath.Clean(staging), filepath.Clean(target), access)
+	return &csi.NodePublishVolumeResponse{}, n.Volumes.Publish(ctx, id, filepath.Clean(staging), filepath.Clean(target), access)
 }
 
 // NodeUnpublishVolume implements csi.NodeServer.
 func (n *Node) NodeUnpublishVolume(_ context.Context, req *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
 	id, err := ParseID(req.GetVolumeId(), checkPath("target_path", req.GetTargetPath()))
 	if err != nil {
-		return nil, err
+		return &csi.NodeUnpublishVolumeResponse{}, ignoreNotFound(err)
 	}
 	return &csi.NodeUnpublishVolumeResponse{}, n.Volumes.Unpublish(id, filepath.Clean(req.GetTargetPath()))
 }

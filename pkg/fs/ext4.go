@@ -7,6 +7,9 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"path/filepath"
+	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -15,7 +18,10 @@ import (
 	"github.com/headroom-csi/headroom/pkg/sys"
 )
 
-type ext4 struct{}
+type ext4 struct {
+	// onZeros says that new inode tables need no zeroing.
+	onZeros bool
+}
 
 // ext4Features is the whole list, so that neither mke2fs.conf nor a newer mkfs adds one that
 // Linux 5.10 lacks. With meta_bg from the start, no growth ever has to convert the layout.
@@ -30,6 +36,29 @@ const (
 )
 
 func (ext4) Name() string { return "ext4" }
+
+func (ext4) OnZeros() Type { return ext4{onZeros: true} }
+
+// The kernel zeroes inode tables in the background. That takes 1.6% of a volume from a thin pool,
+// and on a device that refuses discards it logs an error for each table.
+const (
+	noZeroing = "noinit_itable"
+	// slowZeroing makes the pause between two tables last for days.
+	slowZeroing = "init_itable=1000000000"
+	// emergencyReadOnly is how Linux 6.15 and later show that errors have ended all writing.
+	emergencyReadOnly = "emergency_ro"
+)
+
+func (e ext4) defaults() Options {
+	if e.onZeros {
+		return Options{noZeroing}
+	}
+	return nil
+}
+
+func (g Geometry) hasOption(option string) bool {
+	return slices.Contains(strings.Fields(g.options), option)
+}
 
 // Sizes ends below 64 TiB, where one inode for each 16 KiB overflows the inode count.
 func (ext4) Sizes() (least, most int64) { return 16 * size.MiB, 63 * size.TiB }
@@ -54,6 +83,7 @@ func (ext4) parse(data []byte) (Geometry, bool) {
 		blocksLow, logBlockSize, blocksPerGroup, inodesPerGroup = 0x04, 0x18, 0x20, 0x28
 		magic, state, incompatible, blocksHigh                  = 0x38, 0x3a, 0x60, 0x150
 		stateErrors, feature64Bit                               = 0x2, 0x80
+		compatible, featureJournal, featureJournalOpen          = 0x5c, 0x4, 0x4
 	)
 	superblock := data[1024:]
 	word := func(offset int) int64 { return int64(binary.LittleEndian.Uint32(superblock[offset:])) }
@@ -65,6 +95,7 @@ func (ext4) parse(data []byte) (Geometry, bool) {
 		Blocks:      word(blocksLow),
 		GroupBlocks: word(blocksPerGroup),
 		HasErrors:   word(state)&stateErrors != 0,
+		quiet:       word(compatible)&featureJournal != 0 && word(incompatible)&featureJournalOpen == 0,
 	}
 	if word(incompatible)&feature64Bit != 0 {
 		g.Blocks |= word(blocksHigh) << 32
@@ -75,9 +106,29 @@ func (ext4) parse(data []byte) (Geometry, bool) {
 }
 
 // live reads the device, whose page cache is where a mounted ext4 keeps its superblock.
-func (e ext4) live(_ *os.File, device sys.Device) (Geometry, error) { return Inspect(e, device) }
+func (e ext4) live(_ *os.File, device sys.Device) (Geometry, error) {
+	geometry, err := Inspect(e, device)
+	if err != nil {
+		return geometry, err
+	}
+	options, err := os.ReadFile(filepath.Join("/proc/fs/ext4", filepath.Base(device.Path), "options"))
+	geometry.options = string(options)
+	return geometry, err
+}
 
 func (ext4) resize(root *os.File, now Geometry, blocks int64) error {
+	// With no zeroing in the background, the growth itself would write every new table.
+	if now.hasOption(noZeroing) || now.hasOption(slowZeroing) {
+		err := reconfigure(root, slowZeroing)
+		if errors.Is(err, unix.EBUSY) {
+			return ErrFrozen
+		}
+		if err != nil {
+			return err
+		}
+		// If this fails, one table is zeroed, and the next growth or mount sets it right.
+		defer func() { _ = reconfigure(root, noZeroing) }()
+	}
 	err := sys.Step("grow ext4", func() error { return sys.Ioctl(root, ext4ResizeFS, &blocks) })
 	switch {
 	case errors.Is(err, unix.EPERM) && !sys.HasCapability(unix.CAP_SYS_RESOURCE):

@@ -23,6 +23,11 @@ type Type interface {
 	// Make formats a never-used file or device.
 	Make(ctx context.Context, target Blank) error
 
+	// OnZeros returns the type for a device whose unwritten blocks read as zeros.
+	OnZeros() Type
+
+	// defaults returns the options that come before the user's.
+	defaults() Options
 	parse(superblock []byte) (Geometry, bool)
 	// live returns the geometry of a mounted filesystem.
 	live(root *os.File, device sys.Device) (Geometry, error)
@@ -78,6 +83,10 @@ type Geometry struct {
 
 	// inodePercent is an xfs setting that a growth must pass back unchanged.
 	inodePercent uint32
+	// options are those that a mounted ext4 has now, one on each line.
+	options string
+	// quiet says that the journal is closed, as it is in a filesystem that is frozen or read-only.
+	quiet bool
 }
 
 // Bytes returns the filesystem's size, metadata included.
@@ -135,8 +144,11 @@ func Resume(t Type, mount Mount, device sys.Device) error {
 	return t.resume(root, device)
 }
 
+// ErrFrozen says that a growth would have to wait for a thaw, in a call that nothing can interrupt.
+var ErrFrozen = errs.Busy.Errorf("the filesystem is frozen, as by a backup hook: it grows as soon as it is thawed")
+
 // Grow makes a mounted filesystem fill its device, and reads the geometry back.
-// root is its open root directory. errs.Precondition means that it cannot grow now.
+// root is its open root directory. errs.Precondition and ErrFrozen mean that it cannot grow now.
 func Grow(t Type, root *os.File, device sys.Device) error {
 	deviceBytes, err := device.Size()
 	if err != nil {
@@ -155,8 +167,11 @@ func growTo(t Type, root *os.File, device sys.Device, deviceBytes int64) error {
 	if geometry.Fills(want) {
 		return nil
 	}
-	if usage, err := Measure(root); err != nil || usage.ReadOnly {
+	if usage, err := Measure(root); err != nil || usage.ReadOnly || geometry.hasOption(emergencyReadOnly) {
 		return cmp.Or(err, errs.Precondition.Errorf("the filesystem is mounted read-only: it grows when it is next staged"))
+	}
+	if geometry.quiet {
+		return ErrFrozen
 	}
 	if err := t.resize(root, geometry, want/geometry.BlockSize); err != nil {
 		return err

@@ -17,12 +17,51 @@ import (
 // with this process. Placing it is atomic, so a read-only one is never writable.
 type Mount struct{ fd int }
 
+func openContext(t Type) (int, error) {
+	context, err := unix.Fsopen(t.Name(), unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return -1, fmt.Errorf("the kernel offers no %s (%w): run `modprobe %[1]s` on the node", t.Name(), err)
+	}
+	return context, nil
+}
+
+// CheckKernel fails if the kernel cannot mount that type. Asking makes it load the module.
+func CheckKernel(t Type) error {
+	context, err := openContext(t)
+	if err != nil {
+		return err
+	}
+	return unix.Close(context)
+}
+
+// configure gives the kernel one option.
+func configure(context int, option string) error {
+	name, value, hasValue := strings.Cut(option, "=")
+	if hasValue {
+		return unix.FsconfigSetString(context, name, strings.Trim(value, `"`))
+	}
+	return unix.FsconfigSetFlag(context, name)
+}
+
+// reconfigure changes one option of a mounted filesystem. It fails with EBUSY if that is frozen.
+func reconfigure(root *os.File, option string) error {
+	context, err := unix.Fspick(int(root.Fd()), "", unix.FSPICK_CLOEXEC|unix.FSPICK_EMPTY_PATH)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(context)
+	if err := configure(context, option); err != nil {
+		return err
+	}
+	return sys.Step("set "+optionName(option), func() error { return unix.FsconfigReconfigure(context) })
+}
+
 // Open mounts a filesystem with the given options, or joins its existing mounts.
 // The extra options then apply to this mount alone.
 func Open(t Type, device sys.Device, options, extra Options) (Mount, error) {
-	context, err := unix.Fsopen(t.Name(), unix.FSOPEN_CLOEXEC)
+	context, err := openContext(t)
 	if err != nil {
-		return Mount{}, fmt.Errorf("the kernel offers no %s (%w): run `modprobe %[1]s` on the node", t.Name(), err)
+		return Mount{}, err
 	}
 	defer unix.Close(context)
 	if err := unix.FsconfigSetString(context, "source", device.Path); err != nil {
@@ -32,23 +71,14 @@ func Open(t Type, device sys.Device, options, extra Options) (Mount, error) {
 	if options.ReadOnly() {
 		shared = append(shared, "ro")
 	}
-	// A restored or cloned volume has its source's UUID, which xfs would refuse to mount twice.
-	if t == XFS {
-		if err := unix.FsconfigSetFlag(context, "nouuid"); err != nil {
-			return Mount{}, err
+	for _, option := range slices.Concat(t.defaults(), shared) {
+		if err := configure(context, option); err != nil {
+			return Mount{}, errs.Invalid.Errorf("%s refuses the mount option %.40q: correct or remove it", t.Name(), optionName(option))
 		}
 	}
 	var names []string
 	for _, option := range shared {
-		name, value, hasValue := strings.Cut(option, "=")
-		if names = append(names, name); hasValue {
-			err = unix.FsconfigSetString(context, name, strings.Trim(value, `"`))
-		} else {
-			err = unix.FsconfigSetFlag(context, name)
-		}
-		if err != nil {
-			return Mount{}, errs.Invalid.Errorf("%s refuses the mount option %.40q: correct or remove it", t.Name(), name)
-		}
+		names = append(names, optionName(option))
 	}
 	var mount Mount
 	err = sys.Step("mount "+t.Name(), func() (err error) {

@@ -30,12 +30,31 @@ func ParseOptions(flags []string) (Options, error) {
 			if option = strings.TrimSpace(name); hasValue {
 				option += "=" + strings.TrimSpace(value)
 			}
-			if !slices.Contains([]string{"", "defaults", "auto", "noauto", "nofail", "_netdev"}, option) {
-				options = append(options, option)
-			}
+			options = append(options, forKernel(option)...)
 		}
 	}
 	return options, nil
+}
+
+// forKernel returns what mount(8) would tell the kernel for an option.
+func forKernel(option string) Options {
+	switch option {
+	case "user", "users":
+		return Options{"noexec", "nosuid", "nodev"}
+	case "owner", "group":
+		return Options{"nosuid", "nodev"}
+	case "", "defaults", "auto", "noauto", "nofail", "_netdev", "nouser", "nousers", "noowner", "nogroup",
+		"silent", "loud", "iversion", "noiversion", "norelatime":
+		return nil
+	}
+	name := strings.ToLower(optionName(option))
+	isComment := name == "comment" || strings.HasPrefix(name, "x-")
+	// These ask mount(8) for more than a mount. The filesystem refuses them by name.
+	isAction := strings.HasPrefix(name, "x-mount.") && name != "x-mount.mkdir"
+	if isComment && !isAction {
+		return nil
+	}
+	return Options{option}
 }
 
 // optionName leaves out the value, which may be secret.
@@ -46,22 +65,23 @@ func optionName(option string) string {
 
 // perMount holds the options that belong to one mount rather than to the filesystem.
 var perMount = map[string]struct{ clear, set int }{
-	"ro":          {set: unix.MOUNT_ATTR_RDONLY},
-	"rw":          {clear: unix.MOUNT_ATTR_RDONLY},
-	"nosuid":      {set: unix.MOUNT_ATTR_NOSUID},
-	"suid":        {clear: unix.MOUNT_ATTR_NOSUID},
-	"nodev":       {set: unix.MOUNT_ATTR_NODEV},
-	"dev":         {clear: unix.MOUNT_ATTR_NODEV},
-	"noexec":      {set: unix.MOUNT_ATTR_NOEXEC},
-	"exec":        {clear: unix.MOUNT_ATTR_NOEXEC},
-	"nodiratime":  {set: unix.MOUNT_ATTR_NODIRATIME},
-	"diratime":    {clear: unix.MOUNT_ATTR_NODIRATIME},
-	"nosymfollow": {set: unix.MOUNT_ATTR_NOSYMFOLLOW},
-	"symfollow":   {clear: unix.MOUNT_ATTR_NOSYMFOLLOW},
-	"noatime":     {unix.MOUNT_ATTR__ATIME, unix.MOUNT_ATTR_NOATIME},
-	"strictatime": {unix.MOUNT_ATTR__ATIME, unix.MOUNT_ATTR_STRICTATIME},
-	"relatime":    {clear: unix.MOUNT_ATTR__ATIME},
-	"atime":       {clear: unix.MOUNT_ATTR__ATIME},
+	"ro":            {set: unix.MOUNT_ATTR_RDONLY},
+	"rw":            {clear: unix.MOUNT_ATTR_RDONLY},
+	"nosuid":        {set: unix.MOUNT_ATTR_NOSUID},
+	"suid":          {clear: unix.MOUNT_ATTR_NOSUID},
+	"nodev":         {set: unix.MOUNT_ATTR_NODEV},
+	"dev":           {clear: unix.MOUNT_ATTR_NODEV},
+	"noexec":        {set: unix.MOUNT_ATTR_NOEXEC},
+	"exec":          {clear: unix.MOUNT_ATTR_NOEXEC},
+	"nodiratime":    {set: unix.MOUNT_ATTR_NODIRATIME},
+	"diratime":      {clear: unix.MOUNT_ATTR_NODIRATIME},
+	"nosymfollow":   {set: unix.MOUNT_ATTR_NOSYMFOLLOW},
+	"symfollow":     {clear: unix.MOUNT_ATTR_NOSYMFOLLOW},
+	"noatime":       {unix.MOUNT_ATTR__ATIME, unix.MOUNT_ATTR_NOATIME},
+	"strictatime":   {unix.MOUNT_ATTR__ATIME, unix.MOUNT_ATTR_STRICTATIME},
+	"relatime":      {clear: unix.MOUNT_ATTR__ATIME},
+	"atime":         {clear: unix.MOUNT_ATTR_NOATIME},
+	"nostrictatime": {clear: unix.MOUNT_ATTR_STRICTATIME},
 }
 
 func (o Options) attributes() (attributes int) {
@@ -85,8 +105,13 @@ func (o Options) forFilesystem() Options {
 
 // Equal reports whether two lists ask for the same mount.
 func (o Options) Equal(other Options) bool {
+	return o.attributes() == other.attributes() && o.CanShare(other)
+}
+
+// CanShare reports whether two lists ask the same of the filesystem itself.
+func (o Options) CanShare(other Options) bool {
 	set := func(o Options) Options { return slices.Compact(slices.Sorted(slices.Values(o.forFilesystem()))) }
-	return o.attributes() == other.attributes() && slices.Equal(set(o), set(other))
+	return slices.Equal(set(o), set(other))
 }
 
 // CheckWithin fails, naming it, if an option could only have been set when the filesystem was first mounted.

@@ -57,5 +57,5 @@ func MapsWhileFrozen(t Type) bool {
 	var system unix.Utsname
 	_ = unix.Uname(&system)
 	kernel, err := version.ParseGeneric(unix.ByteSliceToString(system.Release[:]))
-	return t == Ext4 || err == nil && kernel.AtLeast(version.MajorMinor(6, 1))
+	return t.Name() == Ext4.Name() || err == nil && kernel.AtLeast(version.MajorMinor(6, 1))
 }

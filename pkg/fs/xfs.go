@@ -18,6 +18,7 @@ type xfs struct{}
 
 const (
 	xfsGetGeometry = 0x8100587e // XFS_IOC_FSGEOMETRY
+	xfsGetReserve  = 0x80105873 // XFS_IOC_GET_RESBLKS
 	xfsGrowData    = 0x4010586e // XFS_IOC_FSGROWFSDATA
 
 	// xfsMostGroups bounds growth, since mounting takes time and memory for each allocation group.
@@ -29,6 +30,11 @@ const (
 )
 
 func (xfs) Name() string { return "xfs" }
+
+func (x xfs) OnZeros() Type { return x }
+
+// A restored or cloned volume has its source's UUID, which xfs would refuse to mount twice.
+func (xfs) defaults() Options { return Options{"nouuid"} }
 
 func (xfs) Sizes() (least, most int64) { return 300 * size.MiB, size.Max }
 
@@ -102,6 +108,12 @@ func (xfs) live(root *os.File, _ sys.Device) (Geometry, error) {
 	}
 	geometry := xfsGeometry(reply.blockSize, reply.groupBlocks, reply.blocks)
 	geometry.inodePercent, geometry.HasErrors = reply.inodePercent, reply.sick != 0
+	// xfs gives up its reserve of blocks for the length of a freeze, and shows that in no other way.
+	var reserve struct{ blocks, _ uint64 }
+	if err := sys.Ioctl(root, xfsGetReserve, &reserve); err != nil {
+		return Geometry{}, fmt.Errorf("read the xfs reserve: %w", err)
+	}
+	geometry.quiet = reserve.blocks == 0
 	return geometry, nil
 }
 

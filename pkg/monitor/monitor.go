@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"github.com/headroom-csi/headroom/pkg/autogrow"
 	"github.com/headroom-csi/headroom/pkg/backend"
 	"github.com/headroom-csi/headroom/pkg/router"
@@ -26,6 +28,8 @@ const (
 // Monitor implements router.NodeService.
 type Monitor struct {
 	*volume.Manager
+
+	own nodeHealth
 
 	mu        sync.Mutex
 	watched   map[backend.Key]*watched
@@ -47,6 +51,7 @@ func New(volumes *volume.Manager) *Monitor {
 
 // Run looks at the volumes until ctx ends.
 func (m *Monitor) Run(ctx context.Context) {
+	go wait.UntilWithContext(ctx, func(context.Context) { m.examineNode() }, examineEvery)
 	ticks := time.NewTicker(autogrow.SampleEvery)
 	defer ticks.Stop()
 	for {
@@ -90,6 +95,7 @@ func (m *Monitor) Watch(ctx context.Context, receive func() (router.Orders, erro
 	m.mu.Lock()
 	m.listeners[reports] = end
 	m.mu.Unlock()
+	m.own.retell.Store(true)
 	defer func() {
 		m.mu.Lock()
 		defer m.mu.Unlock()

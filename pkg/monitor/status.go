@@ -14,7 +14,7 @@ func (m *Monitor) poolStatuses() (statuses []router.PoolStatus) {
 		status, err := router.PoolStatus{Name: state.Spec.Name}, state.Err
 		if p := state.Pool; p != nil {
 			space, spaceErr := p.Space()
-			status.ID, status.Danger, err = p.ID(), space.Danger, spaceErr
+			status.ID, status.Danger, status.Closed, err = p.ID(), space.Danger, space.Closed, spaceErr
 			status.Size, status.Promised, status.Used = space.Total, space.Promised, space.Used
 			status.Free, _ = p.Room(pool.ForGrowth)
 			status.FreeForNew, _ = p.Room(pool.ForNewVolume)
@@ -29,7 +29,7 @@ func (m *Monitor) poolStatuses() (statuses []router.PoolStatus) {
 
 // Status implements router.NodeService.
 func (m *Monitor) Status() router.NodeStatus {
-	status := router.NodeStatus{Pools: m.poolStatuses(), Copies: m.Copies()}
+	status := router.NodeStatus{Pools: m.poolStatuses(), Copies: m.Copies(), Findings: m.MissingFilesystems()}
 	volumes, err := m.List()
 	snapshots, snapshotErr := m.Snapshots()
 	if err := cmp.Or(err, snapshotErr); err != nil {

@@ -2,7 +2,6 @@ package monitor
 
 import (
 	"math/rand/v2"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -71,12 +70,12 @@ func (w *watched) examine(m *Monitor) *volume.Examination {
 	if before := w.last.Swap(&examination); before != nil && before.Size != examination.Size {
 		w.sampled = time.Time{}
 	}
-	sameReasons := slices.EqualFunc(w.health.Findings, examination.Findings, func(a, b volume.Finding) bool { return a.Reason == b.Reason })
-	if !sameReasons {
+	isNews := !sameReasons(w.health.Findings, examination.Findings)
+	if isNews {
 		w.health = router.Health{Findings: examination.Findings, Since: time.Now()}
 	}
 	retell := w.retell.Swap(false)
-	if health := w.health; !sameReasons || retell && len(health.Findings) > 0 {
+	if health := w.health; isNews || retell && len(health.Findings) > 0 {
 		m.tell(router.Report{ID: w.id.String(), Health: &health})
 	}
 	if retell {

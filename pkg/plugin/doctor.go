@@ -136,7 +136,7 @@ func (d *doctor) checkNodes(registered []storage.CSINode) {
 	}
 	expected := map[string]bool{}
 	for _, node := range registered {
-		if slices.ContainsFunc(node.Spec.Drivers, func(one storage.CSINodeDriver) bool { return one.Name == driver.Name }) {
+		if driver.RunsOn(node) {
 			expected[node.Name] = true
 		}
 	}
@@ -152,9 +152,12 @@ func (d *doctor) checkNodes(registered []storage.CSINode) {
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(d.nodes)) {
+		for _, finding := range d.nodes[name].Findings {
+			d.find(string(finding.Reason), "node/"+name, finding.Message, "")
+		}
 		for _, p := range d.nodes[name].Pools {
 			object := fmt.Sprintf("pool %q on node/%s", p.Name, name)
-			if trouble := cmp.Or(p.Error, p.Danger); trouble != "" {
+			if trouble := cmp.Or(p.Error, p.Danger, p.Closed); trouble != "" {
 				d.find("PoolInTrouble", object, trouble, "")
 			} else if p.FreeForNew < 16*size.MiB {
 				d.find("PoolFull", object, fmt.Sprintf("it has no room for a new volume, and %s for growth", rough(p.Free)),

@@ -2,11 +2,13 @@
 package pool
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -26,6 +28,20 @@ type Pool struct {
 	mu sync.Mutex
 	// reserved is granted to calls that are taking it from the backend right now.
 	reserved int64
+	// closed, if set, is why the node can serve no new volume from the pool.
+	closed atomic.Pointer[string]
+}
+
+// CloseToNew gives a reason to make no new volume, or with "" withdraws it.
+func (p *Pool) CloseToNew(reason string) { p.closed.Store(&reason) }
+
+// Space is the backend's, with the reason that CloseToNew gave.
+func (p *Pool) Space() (backend.Space, error) {
+	space, err := p.Backend.Space()
+	if reason := p.closed.Load(); reason != nil {
+		space.Closed = cmp.Or(space.Closed, *reason)
+	}
+	return space, err
 }
 
 // Open opens the backend that a spec describes. state is the node's state directory.
@@ -33,7 +49,7 @@ func Open(ctx context.Context, spec Spec, state *os.Root) (*Pool, error) {
 	p := &Pool{Spec: spec}
 	var err error
 	if spec.Type == LVM {
-		p.Backend, err = lvm.Open(ctx, lvm.Config{Group: spec.Group, ThinPool: spec.ThinPool, Overcommit: spec.Overcommit})
+		p.Backend, err = lvm.Open(ctx, lvm.Config{Group: spec.Group, ThinPool: spec.ThinPool, Overcommit: spec.Overcommit, State: state})
 	} else {
 		p.Backend, err = loopfile.Open(ctx, loopfile.Config{
 			Dir: spec.Dir, Size: spec.Size, Reserve: spec.Reserve, Thin: spec.Thin, Overcommit: spec.Overcommit, State: state,
@@ -66,10 +82,14 @@ func (e *ShortError) Error() string { return "the pool has room for " + size.For
 func (e *ShortError) Unwrap() error { return errs.NoSpace }
 
 func (p *Pool) usable(space backend.Space, purpose Purpose) int64 {
-	if purpose == ForNewVolume {
-		return space.Free - p.Spec.GrowthReserve.Of(space.Total)
+	switch {
+	case purpose == ForGrowth:
+		return space.Free
+	case space.Closed != "":
+		// Not even what is being wiped is worth waiting for.
+		return -space.Returning
 	}
-	return space.Free
+	return space.Free - p.Spec.GrowthReserve.Of(space.Total)
 }
 
 // Room returns the most that a call could take now.
@@ -149,7 +169,7 @@ func (p *Pool) shortOf(space backend.Space, bytes int64, purpose Purpose) error 
 	room := min(p.usable(space, purpose)+space.Returning, bytes-1)
 	short := &ShortError{Room: size.RoundDown(room, p.Granule()), Why: space.Shortage}
 	if purpose == ForNewVolume && bytes <= space.Free+space.Returning {
-		short.Why = "the rest is its growth-reserve"
+		short.Why = cmp.Or(space.Closed, "the rest is its growth-reserve")
 	}
 	return short
 }

@@ -67,7 +67,9 @@ func Start(ctx context.Context, specs []Spec, open Opener, patience time.Duratio
 }
 
 func (m *member) tend(ctx context.Context, open Opener, tried chan<- struct{}) {
+	slow := time.AfterFunc(reopenEvery, func() { slog.Warn("the pool is slow to open: a disk may not answer", "pool", m.spec.Name) })
 	p, err := open(ctx, m.spec)
+	slow.Stop()
 	m.state.Store(&State{m.spec, p, err})
 	tried <- struct{}{}
 	for p == nil {

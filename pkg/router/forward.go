@@ -22,6 +22,9 @@ import (
 // capacityGrace is how long an absent node keeps its published capacity, so that a restart does not turn pods away.
 const capacityGrace = 30 * time.Second
 
+// capacityTimeout keeps a slow node from holding up the polls of the others. It keeps its published figure.
+const capacityTimeout = 10 * time.Second
+
 // Controller is the CSI Controller service of a cluster. It holds no volumes and forwards each call.
 type Controller struct {
 	csi.UnimplementedControllerServer
@@ -98,6 +101,8 @@ func (c *Controller) ValidateVolumeCapabilities(ctx context.Context, req *csi.Va
 
 // GetCapacity implements csi.ControllerServer.
 func (c *Controller) GetCapacity(ctx context.Context, req *csi.GetCapacityRequest) (*csi.GetCapacityResponse, error) {
+	ctx, cancel := context.WithTimeout(ctx, capacityTimeout)
+	defer cancel()
 	nodes := c.Hub.Nodes()
 	if value, ok := req.GetAccessibleTopology().GetSegments()[driver.TopologyKey]; ok {
 		node, err := c.reachTopology(ctx, value)

@@ -5,13 +5,17 @@
 package router
 
 import (
+	"crypto/tls"
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // protocol changes only when old and new cannot talk. A release then speaks both
@@ -19,12 +23,14 @@ import (
 const protocol = 1
 
 const (
-	handshakeTimeout = 10 * time.Second
+	handshakeTimeout = 30 * time.Second
 	maxGreetingBytes = 16 << 10
 
-	// A node pings when idle for pingEvery. Either end gives up after silenceLimit.
+	// A node pings when idle for pingEvery. A busy machine's kernel still acknowledges at once, so one that does
+	// not for hostLimit is dead or cut off. A process that is merely slow has until silenceLimit.
 	pingEvery    = 2 * time.Second
-	silenceLimit = 8 * time.Second
+	hostLimit    = 10 * time.Second
+	silenceLimit = 2 * time.Minute
 )
 
 // hello is the node's greeting.
@@ -71,14 +77,32 @@ func readGreeting[T hello | welcome](conn io.Reader) (greeting T, err error) {
 // watchedConn fails when its peer falls silent, and tells when it is closed.
 type watchedConn struct {
 	net.Conn
-	closed chan struct{}
-	once   sync.Once
+	silence time.Duration
+	closed  chan struct{}
+	once    sync.Once
 }
 
-func watch(conn net.Conn) *watchedConn { return &watchedConn{Conn: conn, closed: make(chan struct{})} }
+func watch(conn net.Conn, silence time.Duration) *watchedConn {
+	return &watchedConn{Conn: conn, silence: silence, closed: make(chan struct{})}
+}
+
+// watchHost has the kernel end a TLS connection whose other host stops acknowledging.
+func watchHost(conn net.Conn) error {
+	secured, _ := conn.(*tls.Conn)
+	tcp, _ := secured.NetConn().(*net.TCPConn)
+	raw, err := tcp.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var optionErr error
+	err = raw.Control(func(fd uintptr) {
+		optionErr = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(hostLimit.Milliseconds()))
+	})
+	return errors.Join(err, optionErr, tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: 2 * pingEvery, Interval: pingEvery}))
+}
 
 func (c *watchedConn) Read(buffer []byte) (int, error) {
-	if err := c.SetReadDeadline(time.Now().Add(silenceLimit)); err != nil {
+	if err := c.SetReadDeadline(time.Now().Add(c.silence)); err != nil {
 		return 0, err
 	}
 	return c.Conn.Read(buffer)

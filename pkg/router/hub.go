@@ -33,6 +33,7 @@ type Hub struct {
 
 	mu      sync.Mutex
 	started time.Time
+	silence time.Duration
 	// nodes holds every node that has connected, by the hash of its name.
 	nodes map[string]*Node
 	// tickets maps the code of each unused ticket to the ticket.
@@ -56,7 +57,7 @@ func (n *Node) csi() csi.ControllerClient { return csi.NewControllerClient(n.cli
 
 // NewHub returns a hub that no node has reached yet.
 func NewHub(key tls.Certificate, authenticate Authenticator) *Hub {
-	return &Hub{Key: key, Authenticate: authenticate, started: time.Now(), nodes: map[string]*Node{}}
+	return &Hub{Key: key, Authenticate: authenticate, started: time.Now(), silence: silenceLimit, nodes: map[string]*Node{}}
 }
 
 // Serve accepts nodes until ctx ends.
@@ -80,7 +81,7 @@ func (h *Hub) Serve(ctx context.Context, listener net.Listener) error {
 }
 
 func (h *Hub) attend(ctx context.Context, secured net.Conn) {
-	conn := watch(secured)
+	conn := watch(secured, h.silence)
 	hangUp := func() { _ = conn.Close() }
 	defer hangUp()
 	defer context.AfterFunc(ctx, hangUp)()
@@ -94,7 +95,10 @@ func (h *Hub) attend(ctx context.Context, secured net.Conn) {
 		return
 	}
 	node := &Node{Name: greeting.Node, Release: greeting.Release, Since: time.Now(), conn: conn}
-	if node.client, err = clientOver(conn); err != nil {
+	if err = watchHost(secured); err == nil {
+		node.client, err = clientOver(conn)
+	}
+	if err != nil {
 		slog.WarnContext(ctx, "cannot call a node", "node", node.Name, "error", err)
 		return
 	}
@@ -177,6 +181,17 @@ func (h *Hub) Nodes() []*Node {
 		nodes = append(nodes, node)
 	}
 	return nodes
+}
+
+// gatherTime is above the time for which DNS is usually cached, after which a node that is running has found a new replica.
+const gatherTime = 45 * time.Second
+
+// Awaited returns those of the named nodes that a new replica should still wait for before it counts as ready.
+func (h *Hub) Awaited(names []string) []string {
+	if time.Since(h.started) > gatherTime {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return h.find(volume.NodeHash(name)).Connected() })
 }
 
 // find returns the node with that hash. One that never connected has been away since the start.

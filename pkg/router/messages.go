@@ -31,7 +31,7 @@ type Orders struct {
 	List     []Order `json:"list"`
 }
 
-// Report is what comes up about one volume. It has Health or Need.
+// Report is what comes up about one volume. It has Health or Need. With no ID, it is the Health of the node itself.
 type Report struct {
 	ID     string  `json:"id"`
 	Health *Health `json:"health,omitempty"`
@@ -64,6 +64,8 @@ type NodeStatus struct {
 	Volumes   []VolumeStatus   `json:"volumes"`
 	Snapshots []SnapshotStatus `json:"snapshots,omitempty"`
 	Copies    []volume.Copy    `json:"copies,omitempty"`
+	// Findings are those that belong to no one pool.
+	Findings []volume.Finding `json:"findings,omitempty"`
 }
 
 // SnapshotStatus describes a snapshot on a disk.
@@ -85,8 +87,10 @@ type PoolStatus struct {
 	Name string `json:"name"`
 	ID   string `json:"id,omitempty"`
 	// Error says why the pool is unavailable, and Danger why its volumes' writes may soon fail.
-	Error    string `json:"error,omitempty"`
-	Danger   string `json:"danger,omitempty"`
+	Error  string `json:"error,omitempty"`
+	Danger string `json:"danger,omitempty"`
+	// Closed says why it takes no new volume.
+	Closed   string `json:"closed,omitempty"`
 	Size     int64  `json:"size"`
 	Promised int64  `json:"promised"`
 	Used     int64  `json:"used"`

@@ -15,6 +15,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -74,6 +75,7 @@ func newNetwork(t *testing.T) network {
 		}
 		return nil
 	})
+	hub.silence = 3 * pingEvery
 	hub.started = hub.started.Add(-settleTime)
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	require.NoError(t, err)
@@ -182,6 +184,30 @@ func TestSilentPeerIsDroppedAndAnIdleOneIsKept(t *testing.T) {
 
 	require.NoError(t, idle.conn.Close())
 	require.Eventually(t, func() bool { n := w.hub.find(volume.NodeHash("idle")); return n != idle && n.Connected() }, time.Minute, time.Millisecond)
+}
+
+// A slow process has long, so only the kernel can tell in good time that the other host is dead.
+func TestKernelWatchesTheOtherHost(t *testing.T) {
+	w := newNetwork(t)
+	conn, err := w.uplink("a").Connect(t.Context(), w.address)
+	require.NoError(t, err)
+	w.await("a", true)
+	for _, end := range []net.Conn{conn, w.hub.find(volume.NodeHash("a")).conn.Conn} {
+		raw, err := end.(*tls.Conn).NetConn().(*net.TCPConn).SyscallConn()
+		require.NoError(t, err)
+		require.NoError(t, raw.Control(func(fd uintptr) {
+			limit, err := unix.GetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT)
+			require.NoError(t, err)
+			require.Equal(t, 10000, limit)
+		}))
+	}
+}
+
+func TestNewReplicaWaitsForItsNodesButNotForEver(t *testing.T) {
+	w := newNetwork(t)
+	w.join("a")
+	require.Equal(t, []string{"b"}, w.hub.Awaited([]string{"a", "b"}))
+	require.Empty(t, (&Hub{started: time.Now().Add(-2 * gatherTime)}).Awaited([]string{"b"}))
 }
 
 // The greetings are written out, so that a change which would strand a neighbouring release fails here.

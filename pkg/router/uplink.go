@@ -19,8 +19,8 @@ import (
 	"github.com/headroom-csi/headroom/pkg/driver"
 )
 
-// connectTimeout is short, because a replica's old address answers nothing and its new one is waiting.
-const connectTimeout = 3 * time.Second
+// connectTimeout is shorter than the handshake's, because a replica's old address answers nothing and its new one is waiting.
+const connectTimeout = 8 * time.Second
 
 // Uplink is a node's end of its connections.
 type Uplink struct {
@@ -61,7 +61,7 @@ func (u *Uplink) stayConnected(ctx context.Context, address string, listener *di
 			if listener.serve(ctx, address, conn); ctx.Err() == nil {
 				slog.WarnContext(ctx, "lost a controller", "address", address)
 			}
-			if lastFailure = (time.Time{}); time.Since(start) > silenceLimit {
+			if lastFailure = (time.Time{}); time.Since(start) > hostLimit {
 				backoff = fresh
 			}
 		} else if time.Since(lastFailure) > 10*time.Second && ctx.Err() == nil {
@@ -77,7 +77,14 @@ func (u *Uplink) stayConnected(ctx context.Context, address string, listener *di
 
 // Connect dials a replica, checks its certificate, and only then shows the token.
 func (u *Uplink) Connect(ctx context.Context, address string) (net.Conn, error) {
-	return u.connect(ctx, address, "")
+	conn, err := u.connect(ctx, address, "")
+	if err != nil {
+		return nil, err
+	}
+	if err := watchHost(conn); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
 }
 
 func (u *Uplink) connect(ctx context.Context, address, ticket string) (net.Conn, error) {
@@ -128,7 +135,7 @@ func (l link) RemoteAddr() net.Addr { return replica{l.address, l.closed} }
 
 // serve hands a connection to the server and waits for it to end.
 func (l *dialled) serve(ctx context.Context, address string, conn net.Conn) {
-	watched := watch(conn)
+	watched := watch(conn, silenceLimit)
 	select {
 	case l.conns <- link{watched, address}:
 		<-watched.closed

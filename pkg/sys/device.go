@@ -66,7 +66,38 @@ func (d Device) EnsureAttribute(name, value string) error {
 	if present, err := d.Attribute(name); err != nil || present == value {
 		return err
 	}
-	return Step("set "+name, func() error { return os.WriteFile(d.sysfs(name), []byte(value), 0) })
+	err := Step("set "+name, func() error { return os.WriteFile(d.sysfs(name), []byte(value), 0) })
+	if errors.Is(err, unix.EROFS) {
+		// It is not wrapped, so that no caller takes it for a read-only disk.
+		return fmt.Errorf("cannot set %s of %s, because /sys is read-only: mount the host's /sys in the container, as the chart does", name, d.Path)
+	}
+	return err
+}
+
+// Writes is what the kernel has counted of the changes to a device.
+type Writes struct {
+	// Sectors have been written, zeroed or discarded. InFlight requests are not among them yet.
+	Sectors, InFlight int64
+}
+
+// Writes fails if the kernel does not count.
+func (d Device) Writes() (writes Writes, err error) {
+	// In this order, a request that ends meanwhile is in one figure or both.
+	inFlight, inFlightErr := d.Attribute("inflight")
+	stat, statErr := d.Attribute("stat")
+	counting, err := d.Attribute("queue/iostats")
+	if err := errors.Join(inFlightErr, statErr, err); err != nil {
+		return writes, err
+	}
+	const sectorsWritten, sectorsDiscarded = 6, 13
+	fields := strings.Fields(stat)
+	if counting != "1" || len(fields) <= sectorsDiscarded {
+		return writes, fmt.Errorf("the kernel does not count the writes to %s: set its queue/iostats to 1", d.Path)
+	}
+	var reads, written, discarded int64
+	_, err = fmt.Sscan(inFlight+" "+fields[sectorsWritten]+" "+fields[sectorsDiscarded], &reads, &writes.InFlight, &written, &discarded)
+	writes.Sectors = written + discarded
+	return writes, err
 }
 
 // Size returns the size that the kernel serves now.

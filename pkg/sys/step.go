@@ -24,11 +24,11 @@ func Step(name string, change func() error) error {
 	return nil
 }
 
-// WhileBusy repeats try for about a second while it fails with EBUSY. That
+// WhileBusy repeats try for about two seconds while it fails with EBUSY. That
 // outlasts udev's probes and other passing opens, but not a real user.
 func WhileBusy(try func() error) error {
 	var err error
-	backoff := wait.Backoff{Duration: time.Millisecond, Factor: 2, Jitter: 0.1, Steps: 11}
+	backoff := wait.Backoff{Duration: time.Millisecond, Factor: 1.5, Jitter: 0.1, Steps: 18}
 	_ = wait.ExponentialBackoffWithContext(context.Background(), backoff, func(context.Context) (bool, error) {
 		err = try()
 		return !errors.Is(err, unix.EBUSY), nil

@@ -1,9 +1,11 @@
 package volume
 
 import (
+	iofs "io/fs"
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 
 	"github.com/headroom-csi/headroom/pkg/fs"
 	"github.com/headroom-csi/headroom/pkg/sys"
@@ -19,6 +21,15 @@ type book struct{ root *os.Root }
 type page struct {
 	Staging *mountNote  `json:"staging,omitempty"`
 	Targets []mountNote `json:"targets,omitempty"`
+	// Lingering is a staging that has ended while another mount namespace kept the filesystem.
+	Lingering *mountNote `json:"lingering,omitempty"`
+}
+
+func (p page) mounts() []mountNote {
+	if p.Staging == nil {
+		return p.Targets
+	}
+	return append(slices.Clone(p.Targets), *p.Staging)
 }
 
 type mountNote struct {
@@ -26,6 +37,8 @@ type mountNote struct {
 	Device    uint64     `json:"device"`
 	Options   fs.Options `json:"options,omitempty"`
 	Exclusive bool       `json:"exclusive,omitempty"`
+	// Remounted says that we undid this staging to make it afresh, so we may make it again if it is absent.
+	Remounted bool `json:"remounted,omitempty"`
 }
 
 func openBook(dir string) (book, error) {
@@ -45,6 +58,19 @@ func (b book) read(id ID) page {
 		return page{}
 	}
 	return found
+}
+
+// hasOther reports whether another volume has a note of the same mount. It reads every page.
+func (b book) hasOther(id ID, mount mountNote) bool {
+	names, _ := iofs.Glob(b.root.FS(), path.Join(mountsDir, "*.json"))
+	for _, name := range names {
+		other, _ := sys.ReadJSON[page](b.root, name)
+		same := func(note mountNote) bool { return note.Path == mount.Path && note.Device == mount.Device }
+		if name != pageName(id) && slices.ContainsFunc(other.mounts(), same) {
+			return true
+		}
+	}
+	return false
 }
 
 func (b book) write(id ID, notes page) error {

@@ -117,7 +117,7 @@ func (v *volume) captureForNew(ctx context.Context, plan backend.Volume, j *job)
 
 func (v *volume) copyWhole(ctx context.Context, use *use, plan backend.Volume, purpose pool.Purpose, j *job) (backend.Draft, error) {
 	live, err := v.isLive(use)
-	if err == nil && live {
+	if err == nil && live && !v.IsBlock() {
 		err = v.checkFreezable(use)
 	}
 	if err != nil {
@@ -127,7 +127,10 @@ func (v *volume) copyWhole(ctx context.Context, use *use, plan backend.Volume, p
 		if err := v.flush(use); err != nil {
 			return err
 		}
-		if live {
+		switch {
+		case live && v.IsBlock():
+			return v.sendIfIdle(ctx, use.device, to)
+		case live:
 			return v.sendFrozen(ctx, use, to)
 		}
 		return v.sendStored(ctx, v.Key, to)

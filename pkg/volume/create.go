@@ -142,6 +142,9 @@ func (m *Manager) findOrMake(key backend.Key, request Request, makeIn func(*pool
 	case p.Spec.Name != request.Pool:
 		return Info{}, errs.Busy.Errorf("pool %q has yet to clear away a volume of that name: try again shortly", p.Spec.Name)
 	}
+	if err := m.CheckFilesystem(request.Filesystem); err != nil {
+		return Info{}, errs.NoSpace.Errorf("%w", err)
+	}
 	if stored, err = makeIn(p); err != nil {
 		return Info{}, err
 	}

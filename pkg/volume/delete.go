@@ -53,7 +53,7 @@ func (v *volume) checkDeletable() error {
 	if err != nil {
 		return err
 	}
-	if mounts := use.all(); len(mounts) > 0 {
+	if mounts := append(use.all(), use.stale...); len(mounts) > 0 {
 		return errs.InUse.Errorf("it is mounted at %s: unpublish and unstage it first", mounts[0].Path)
 	}
 	return v.giveUpView(use)

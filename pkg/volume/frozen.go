@@ -27,8 +27,6 @@ func (v *volume) tooLargeToFreeze() error {
 func (v *volume) checkFreezable(use *use) error {
 	value, _ := v.manager.refused.Load(v.Key)
 	switch refused, _ := value.(time.Time); {
-	case v.IsBlock():
-		return errs.Precondition.Errorf("the volume is raw block and in use, and pool %q has no reflinks, so a copy would be torn: %s", v.Pool, otherWays)
 	case use.staging == nil:
 		return errs.Precondition.Errorf("%s is mounted where the driver cannot freeze it: unmount it, or stage it again", use.device.Path)
 	case time.Since(refused) < restAfterRefusal:

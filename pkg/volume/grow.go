@@ -82,6 +82,9 @@ func (v *volume) grow(ctx context.Context, use *use, bytes int64, reach Reach) (
 		growth.Pending = errLeftToNode
 	default:
 		err = v.fill(ctx, use)
+		if errors.Is(err, fs.ErrFrozen) {
+			go v.manager.growAfterThaw(v.ID)
+		}
 		if errors.Is(err, errs.Precondition) || errors.Is(err, errs.Damaged) {
 			slog.WarnContext(ctx, "the filesystem cannot grow now", "volume", v.ID.String(), "reason", err)
 			growth.Pending, err = err, nil
@@ -114,8 +117,7 @@ func (v *volume) fill(ctx context.Context, use *use) error {
 	if root, err := v.stagedRoot(use); err != nil {
 		return err
 	} else if root != nil {
-		defer root.Close()
-		return fs.Grow(v.filesystem, root, use.device)
+		return v.fillUnlessFrozen(root, use.device)
 	}
 	mount, err := v.mountFilesystem(ctx, use.device, nil)
 	if err != nil {
@@ -126,8 +128,7 @@ func (v *volume) fill(ctx context.Context, use *use) error {
 	if err != nil {
 		return err
 	}
-	defer root.Close()
-	return fs.Grow(v.filesystem, root, use.device)
+	return v.fillUnlessFrozen(root, use.device)
 }
 
 // release detaches a volume that nothing has mounted. If that fails, the next unstage or delete does it.

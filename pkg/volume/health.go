@@ -20,6 +20,9 @@ const (
 	VolumeTooNew    Reason = "VolumeTooNew"
 	PoolUnavailable Reason = "PoolUnavailable"
 	PoolAtRisk      Reason = "PoolAtRisk"
+	// These two, and PoolUnavailable, are the reasons of the events on a node.
+	PoolClosed        Reason = "PoolClosed"
+	FilesystemMissing Reason = "FilesystemMissing"
 )
 
 // Finding is one thing that is wrong with a volume.

@@ -29,10 +29,13 @@ type Manager struct {
 	damage sync.Map
 	// refused maps the backend.Key of a volume that was too large to copy under a freeze to the time of that.
 	refused sync.Map
-	freezer watchdog.Freezer
-	jobs    jobs
-	readers readers
-	changed atomic.Pointer[func(backend.Key)]
+	// resizing and awaitingThaw hold, as keys, each backend.Key whose filesystem the kernel is growing, or is to grow after a thaw.
+	resizing, awaitingThaw sync.Map
+	checks                 nodeChecks
+	freezer                watchdog.Freezer
+	jobs                   jobs
+	readers                readers
+	changed                atomic.Pointer[func(backend.Key)]
 }
 
 // Info describes a volume.
@@ -70,6 +73,8 @@ func (m *Manager) describe(p *pool.Pool, stored backend.Volume) *volume {
 		var err error
 		if v.filesystem, err = fs.Named(v.Content); err != nil {
 			v.Problem = errs.Precondition.Errorf("it holds %.40q, which this release does not know: upgrade the driver", v.Content)
+		} else if p.ReadsZeros() {
+			v.filesystem = v.filesystem.OnZeros()
 		}
 	}
 	return v

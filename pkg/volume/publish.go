@@ -1,6 +1,8 @@
 package volume
 
 import (
+	"context"
+	"path/filepath"
 	"slices"
 
 	"github.com/headroom-csi/headroom/pkg/errs"
@@ -8,8 +10,14 @@ import (
 )
 
 // Publish makes a volume that is staged at stagingDir appear at target.
-func (m *Manager) Publish(id ID, stagingDir, target string, access Access) error {
+func (m *Manager) Publish(ctx context.Context, id ID, stagingDir, target string, access Access) error {
 	return m.changeFor(id, access, func(v *volume, use *use) error {
+		if err := checkIsDir(filepath.Dir(target)); err != nil {
+			return err
+		}
+		if err := v.remountIfFailed(context.WithoutCancel(ctx), use, v.stagingPoint(stagingDir)); err != nil {
+			return err
+		}
 		if err := use.checkStaged(v.stagingPoint(stagingDir), target, access); err != nil {
 			return err
 		}
@@ -51,6 +59,9 @@ func (v *volume) publish(use *use, wanted mountNote, mounted bool) error {
 		if other.Exclusive || wanted.Exclusive {
 			return errs.Precondition.Errorf("it is published at %s, and the access mode allows one user: unpublish it there first", other.Path)
 		}
+	}
+	if err := v.checkWorking(use); err != nil {
+		return err
 	}
 	if err := wanted.Options.CheckWithin(use.staging.Options); err != nil {
 		return err

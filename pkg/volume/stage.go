@@ -2,6 +2,7 @@ package volume
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -26,27 +27,50 @@ func (m *Manager) Stage(ctx context.Context, id ID, dir string, access Access) e
 	ctx = context.WithoutCancel(ctx)
 	return m.changeFor(id, access, func(v *volume, use *use) error {
 		wanted := mountNote{Path: v.stagingPoint(dir), Options: access.Options}
-		mounted, err := use.checkFree(wanted)
-		if err != nil {
+		if err := checkIsDir(dir); err != nil {
 			return err
 		}
-		if use.staging != nil && use.staging.Path != wanted.Path {
-			return errs.Precondition.Errorf("it is staged at %s: unstage it there first", use.staging.Path)
+		if err := v.unmountIfFailed(use, wanted.Path); err != nil {
+			return err
 		}
-		err = v.stage(ctx, use, wanted, mounted)
-		if err != nil && !mounted && len(use.targets) == 0 && use.checkUnbound() == nil {
-			v.release(ctx)
-		}
-		return err
+		return v.stageAt(ctx, use, wanted)
 	})
 }
 
+// checkIsDir fails if a directory that the caller must make is missing. In a container, that means that the caller's
+// directories are out of our sight. Making it would mount where no pod looks, and the pod would write to the node's own disk.
+func checkIsDir(path string) error {
+	_, err := os.Stat(path)
+	if errors.Is(err, os.ErrNotExist) {
+		return errs.Precondition.Errorf("the directory %s does not exist here: create it first, or in a cluster set node.kubeletDir to kubelet's real root directory", path)
+	}
+	return nil
+}
+
+func (v *volume) stageAt(ctx context.Context, use *use, wanted mountNote) error {
+	mounted, err := use.checkFree(wanted)
+	if err != nil {
+		return err
+	}
+	if use.staging != nil && use.staging.Path != wanted.Path {
+		return errs.Precondition.Errorf("it is staged at %s: unstage it there first", use.staging.Path)
+	}
+	err = v.stage(ctx, use, wanted, mounted)
+	if err != nil && !mounted && len(use.targets) == 0 && use.checkUnbound() == nil {
+		v.release(ctx)
+	}
+	return err
+}
+
 // checkFree reports whether the wanted mount exists already, and fails if another is in its place.
+// It clears away the node of a device that has gone.
 func (u *use) checkFree(wanted mountNote) (mounted bool, err error) {
 	occupant, note, err := u.at(wanted.Path)
 	switch {
 	case occupant == somethingElse:
 		return false, errs.Conflict.Errorf("something else is mounted at %s: unmount it, or use another path", wanted.Path)
+	case occupant == staleNode:
+		return false, fs.Unmount(wanted.Path)
 	case note != nil && (!note.Options.Equal(wanted.Options) || note.Exclusive != wanted.Exclusive):
 		return false, errs.Conflict.Errorf("it is mounted at %s with other options, access mode or read-only setting: unmount it there first", wanted.Path)
 	}
@@ -56,6 +80,11 @@ func (u *use) checkFree(wanted mountNote) (mounted bool, err error) {
 func (v *volume) stage(ctx context.Context, use *use, wanted mountNote, mounted bool) (err error) {
 	if use.device, err = v.pool.Attach(ctx, v.Key); err != nil {
 		return err
+	}
+	if !mounted {
+		if err := v.checkCanJoin(use, wanted.Options); err != nil {
+			return err
+		}
 	}
 	// A read-only mount cannot grow, so this is the last chance.
 	if !mounted && wanted.Options.ReadOnly() && v.looksUngrown(use.device) {
@@ -116,7 +145,7 @@ func (v *volume) mountFilesystem(ctx context.Context, device sys.Device, options
 	return mount, nil
 }
 
-// place opens a mount and puts it at path, making the directory or file to hold it.
+// place opens a mount and puts it at path, making the directory or file to hold it, but never its parent.
 func (v *volume) place(path string, open func() (fs.Mount, error)) error {
 	mount, err := open()
 	if err != nil {
@@ -125,10 +154,10 @@ func (v *volume) place(path string, open func() (fs.Mount, error)) error {
 	defer mount.Close()
 	err = sys.Step("make mount point", func() error {
 		if !v.IsBlock() {
-			return os.MkdirAll(path, 0o750)
-		}
-		if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
-			return err
+			if err := os.Mkdir(path, 0o750); !errors.Is(err, os.ErrExist) {
+				return err
+			}
+			return nil
 		}
 		file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, 0o600)
 		if err != nil {

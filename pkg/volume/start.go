@@ -28,6 +28,8 @@ type Config struct {
 	Patience time.Duration
 	// FreezeLimit is the longest that a copy may keep a filesystem frozen.
 	FreezeLimit time.Duration
+	// CheckNode, if set, says what keeps the node from serving pods. Each pool is then tried before it takes a volume.
+	CheckNode func(context.Context) error
 	// Open opens a pool, given the state directory. It is pool.Open, except in simulations.
 	Open func(context.Context, pool.Spec, *os.Root) (*pool.Pool, error)
 }
@@ -55,6 +57,7 @@ func Start(ctx context.Context, config Config) (*Manager, error) {
 		node: config.Node, book: book, freezer: watchdog.Freezer{StateDir: config.StateDir, Limit: config.FreezeLimit},
 		jobs: jobs{lifetime: ctx, byKey: map[backend.Key]*job{}}, readers: readers{counts: map[backend.Key]int{}},
 	}
+	m.checks.node = config.CheckNode
 	m.pools = pool.Start(ctx, config.Pools, func(ctx context.Context, spec pool.Spec) (*pool.Pool, error) {
 		p, err := config.Open(ctx, spec, book.root)
 		// Only now is the pool's last owner sure to have ended. An application goes on even if its pool does not open.
@@ -67,6 +70,7 @@ func Start(ctx context.Context, config Config) (*Manager, error) {
 		if err := errors.Join(err, releaseIdle(ctx, p, stored)); err != nil {
 			slog.Warn("cannot detach idle volumes", "pool", p.Spec.Name, "error", err)
 		}
+		m.tryPool(ctx, p)
 		return p, nil
 	}, config.Patience)
 	return m, nil

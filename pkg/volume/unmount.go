@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -14,7 +15,7 @@ import (
 	"github.com/headroom-csi/headroom/pkg/sys/loop"
 )
 
-// Unpublish unmounts a volume from target and removes target.
+// Unpublish unmounts a volume from target and removes target. One that no longer exists counts as unpublished.
 func (m *Manager) Unpublish(id ID, target string) error {
 	return m.exclusively(id.Key, func() error {
 		use, err := m.useOf(id)
@@ -24,10 +25,7 @@ func (m *Manager) Unpublish(id ID, target string) error {
 		if use.staging != nil && use.staging.Path == target {
 			return errs.Invalid.Errorf("%s is its staging path: unstage it instead", target)
 		}
-		if err := use.vacate(target); err != nil {
-			return err
-		}
-		return m.checkExists(use)
+		return use.vacate(target)
 	})
 }
 
@@ -38,7 +36,7 @@ func (u *use) vacate(path string) error {
 		return err
 	case occupant == somethingElse:
 		return errs.Precondition.Errorf("something else is mounted at %s: check the volume id and the path", path)
-	case occupant == thisVolume:
+	case occupant == thisVolume || occupant == staleNode:
 		if err := fs.Unmount(path); err != nil {
 			return err
 		}
@@ -70,8 +68,10 @@ func (m *Manager) Unstage(ctx context.Context, id ID, dir string) error {
 		if use.staging != nil && use.staging.Path != dir && use.staging.Path != node {
 			return nil
 		}
-		if len(use.targets) > 0 {
-			return errs.InUse.Errorf("it is published at %s: unpublish it first", use.targets[0].Path)
+		for _, target := range slices.Concat(use.targets, use.stale) {
+			if target.Path != node {
+				return errs.InUse.Errorf("it is published at %s: unpublish it first", target.Path)
+			}
 		}
 		if err := use.unstage(dir, node); err != nil {
 			return err
@@ -80,7 +80,10 @@ func (m *Manager) Unstage(ctx context.Context, id ID, dir string) error {
 		if err := m.detach(ctx, use); err != nil && !errors.Is(err, errs.InUse) {
 			return err
 		}
-		return errors.Join(m.book.forget(id), m.checkExists(use))
+		if last := use.lastStaging(); last != nil && use.device.Exists() && use.device.Claimed() {
+			return m.book.write(id, page{Lingering: last})
+		}
+		return m.book.forget(id)
 	})
 }
 
@@ -107,19 +110,15 @@ func (u *use) unstage(dir, node string) error {
 	case err != nil || occupant == somethingElse:
 		return err
 	case occupant == thisVolume:
-		// Unmounted while frozen, a filesystem would hold its device for good.
-		if root, err := os.Open(dir); err == nil {
-			_, _ = fs.Thaw(root), root.Close()
-		}
-		return fs.Unmount(dir)
+		return thawAndUnmount(dir)
 	}
 	return u.vacate(node)
 }
 
-// checkExists fails if the volume's pool is sure that it does not exist, and it was not mounted.
-func (m *Manager) checkExists(use *use) error {
-	if _, err := m.find(use.id); errors.Is(err, errs.NotFound) && len(use.all()) == 0 {
-		return err
+// thawAndUnmount thaws first, because a filesystem that is unmounted while frozen holds its device for good.
+func thawAndUnmount(dir string) error {
+	if root, err := os.Open(dir); err == nil {
+		_, _ = fs.Thaw(root), root.Close()
 	}
-	return nil
+	return fs.Unmount(dir)
 }

@@ -24,6 +24,10 @@ type use struct {
 	unreachable error
 	staging     *mountNote
 	targets     []mountNote
+	// stale holds the mounts of a block volume whose device has gone from under them.
+	stale []mountNote
+	// noted is all that the book says, confirmed or not.
+	noted page
 }
 
 // devicesOf finds a volume's devices without looking at its mounts.
@@ -47,37 +51,48 @@ func (m *Manager) useOf(id ID) (*use, error) {
 	if err != nil {
 		return nil, err
 	}
-	holds := func(note mountNote) bool {
-		mounted, statErr := fs.MountedAt(note.Path)
-		if statErr != nil {
-			err = statErr
+	u.noted = m.book.read(id)
+	for _, note := range u.noted.mounts() {
+		mounted, err := fs.MountedAt(note.Path)
+		holds := u.owns(mounted) || u.unreachable != nil && mounted == note.Device
+		switch {
+		case err != nil:
+			return nil, err
+		case holds && u.noted.Staging != nil && note.Path == u.noted.Staging.Path:
+			u.staging = &note
+		case holds:
+			u.targets = append(u.targets, note)
+		case mounted == note.Device && isNode(note.Path) && !m.book.hasOther(id, note):
+			u.stale = append(u.stale, note)
 		}
-		return u.owns(mounted) || u.unreachable != nil && mounted == note.Device
 	}
-	notes := m.book.read(id)
-	if notes.Staging != nil && holds(*notes.Staging) {
-		u.staging = notes.Staging
-	}
-	u.targets = slices.DeleteFunc(notes.Targets, func(note mountNote) bool { return !holds(note) })
-	return u, err
+	return u, nil
+}
+
+func isNode(path string) bool {
+	info, err := os.Lstat(path)
+	return err == nil && info.Mode()&os.ModeDevice != 0
+}
+
+// isDeadNode reports whether what is mounted at path is the node of a device that is gone or has nothing behind it.
+func isDeadNode(path string, number uint64) bool {
+	bytes, err := sys.Device{Number: number}.Size()
+	return isNode(path) && bytes == 0 && sys.IgnoreMissing(err) == nil
 }
 
 func (u *use) owns(number uint64) bool {
 	return number != 0 && (number == u.device.Number || number == u.view.Number)
 }
 
-func (u *use) all() []mountNote {
-	if u.staging == nil {
-		return u.targets
-	}
-	return append(slices.Clone(u.targets), *u.staging)
-}
+func (u *use) all() []mountNote { return page{Staging: u.staging, Targets: u.targets}.mounts() }
 
 type occupant int
 
 const (
 	nothing occupant = iota
 	thisVolume
+	// staleNode is the node of a device that this volume no longer has.
+	staleNode
 	somethingElse
 )
 
@@ -93,6 +108,8 @@ func (u *use) at(path string) (occupant, *mountNote, error) {
 		return nothing, nil, err
 	case u.owns(mounted):
 		return thisVolume, nil, nil
+	case slices.ContainsFunc(u.stale, func(note mountNote) bool { return note.Path == path }) || isDeadNode(path, mounted):
+		return staleNode, nil, nil
 	}
 	return somethingElse, nil, nil
 }
@@ -113,7 +130,16 @@ func (u *use) checkUnbound() error {
 	return nil
 }
 
-func (u *use) save() error { return u.book.write(u.id, page{u.staging, u.targets}) }
+func (u *use) save() error {
+	notes := page{Staging: u.staging, Targets: slices.Clone(u.targets)}
+	for _, note := range u.stale {
+		replaced := slices.ContainsFunc(u.all(), func(other mountNote) bool { return other.Path == note.Path })
+		if !replaced {
+			notes.Targets = append(notes.Targets, note)
+		}
+	}
+	return u.book.write(u.id, notes)
+}
 
 func (u *use) ensureView() (err error) {
 	if u.view.Exists() {

@@ -22,17 +22,17 @@ func Run(ctx context.Context, stateDir string, groups []string) {
 	// It has its own loop, so that an lvm command that hangs keeps no thaw waiting.
 	if len(groups) > 0 {
 		var seen []string
-		go wait.UntilWithContext(ctx, func(ctx context.Context) { seen = resumeOverdue(ctx, groups, seen) }, suspendLimit)
+		go wait.UntilWithContext(ctx, func(ctx context.Context) { seen = resumeOverdue(ctx, stateDir, groups, seen) }, suspendLimit)
 	}
 	wait.UntilWithContext(ctx, func(ctx context.Context) { ThawOverdue(ctx, stateDir) }, pollEvery)
 }
 
 // resumeOverdue resumes the volumes that were suspended at the look before too, and returns the others that are suspended now.
-func resumeOverdue(ctx context.Context, groups, before []string) (now []string) {
+func resumeOverdue(ctx context.Context, stateDir string, groups, before []string) (now []string) {
 	for _, name := range lvm.Suspended(groups...) {
 		if !slices.Contains(before, name) {
 			now = append(now, name)
-		} else if err := lvm.Resume(ctx, name); err != nil {
+		} else if err := lvm.Resume(ctx, stateDir, name); err != nil {
 			slog.WarnContext(ctx, "cannot resume a logical volume", "name", name, "error", err)
 		} else {
 			slog.WarnContext(ctx, "resumed a logical volume that was left suspended", "name", name)

@@ -216,3 +216,42 @@ func TestRestoreOutlivesItsCall(t *testing.T) {
 		require.NoError(t, snapshot.Delete())
 	})
 }
+
+// Nothing can hold the writer of a raw block volume, so its copy counts only if no write came.
+func TestBlockVolumeInUseIsCopiedOnlyWhileIdle(t *testing.T) {
+	lab.Run(t, rig.FreezeLoop.Name, 0, func(t *testing.T) {
+		s := newSweep(t, rig.FreezeLoop, rig.Block)
+		s.reach(published)
+		rig.RequirePrefix(t, s.v.PlanClone(s.v.Size).Made().Mount().Target, s.records)
+
+		for _, copyIt := range []func() error{s.v.PlanSnapshot().Take, s.v.PlanClone(s.v.Size).Create} {
+			result := s.holdAt("copy while idle", copyIt)
+			rig.WriteRecords(t, s.v.Target, 1)
+			s.disarm()
+			rig.RequireCode(t, <-result, codes.FailedPrecondition, "being written to", "stop its pods", "LVM pool")
+		}
+		require.Len(t, s.d.Pool.Stored(t), 2)
+
+		device := rig.Run(t, "losetup", "--noheadings", "--output=NAME", "--associated", s.v.Path())
+		require.NoError(t, os.WriteFile("/sys/block/"+filepath.Base(device)+"/queue/iostats", []byte("0"), 0))
+		rig.RequireCode(t, s.v.PlanSnapshot().Take(), codes.FailedPrecondition, "does not count")
+	})
+}
+
+func TestFreezeThatBeginsJustBeforeAGrowth(t *testing.T) {
+	lab.Run(t, rig.XFS, 0, func(t *testing.T) {
+		s := newSweep(t, rig.ThickLoop, rig.XFS)
+		s.reach(published)
+		s.v.Size *= 2
+		result := s.holdAt("grow xfs", func() error { return expand(0)(s.v) })
+		rig.Run(t, "fsfreeze", "--freeze", s.v.Target)
+		s.disarm()
+		rig.RequireCode(t, <-result, codes.Aborted, "frozen")
+		s.v.Size *= 2
+		rig.RequireCode(t, expand(0)(s.v), codes.Aborted, "frozen")
+		require.NoError(t, s.v.Unpublish(), "the pod can end")
+		rig.Run(t, "fsfreeze", "--unfreeze", s.v.Staging)
+		rig.Eventually(t, "it has grown", func() bool { return expand(0)(s.v) == nil && s.v.Publish() == nil })
+		s.v.RequireSeen()
+	})
+}

@@ -81,16 +81,28 @@ func TestSweep(t *testing.T) {
 	t.Cleanup(func() { t.Logf("swept %d points", points.Load()) })
 	for _, kind := range rig.Kinds {
 		for _, content := range contents {
-			if testing.Short() && (kind.LVM || content == rig.Ext4) {
+			if testing.Short() && (kind.LVM || kind.Thin && content != rig.Block) {
 				continue
 			}
-			lab.Run(t, kind.Name+"/"+content, kind.Need(content), func(t *testing.T) {
-				t.Parallel()
-				s := newSweep(t, kind, content)
-				for _, op := range operations {
-					points.Add(everyPoint(s, op.name, interruptions, func(how interruption, step int) (string, bool) { return s.interrupt(op, how, step) }))
+			// Only a growth of ext4 may need a guest, which is slow.
+			for name, grows := range map[string]bool{"mounts": false, "growth": true} {
+				need, ways := kind.Need(), interruptions
+				if grows {
+					need = kind.Need(content)
 				}
-			})
+				if testing.Short() && need != 0 {
+					ways = []interruption{{mode: "kill", restart: true}}
+				}
+				lab.Run(t, kind.Name+"/"+content+"/"+name, need, func(t *testing.T) {
+					t.Parallel()
+					s := newSweep(t, kind, content)
+					for _, op := range operations {
+						if op.grows == grows {
+							points.Add(everyPoint(s, op.name, ways, func(how interruption, step int) (string, bool) { return s.interrupt(op, how, step) }))
+						}
+					}
+				})
+			}
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"strconv"
+	"strings"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/stretchr/testify/require"
@@ -87,8 +88,16 @@ func (v *Volume) Delete() error {
 	return err
 }
 
+// makeDir does the caller's part of a mount. A path that a test has spoiled is left for the driver to refuse.
+func (v *Volume) makeDir(path string) {
+	if strings.HasPrefix(path, v.d.Dir) {
+		_ = os.MkdirAll(path, 0o750)
+	}
+}
+
 // Stage calls NodeStageVolume.
 func (v *Volume) Stage() error {
+	v.makeDir(v.Staging)
 	_, err := v.d.NodeStageVolume(v.Context, &csi.NodeStageVolumeRequest{VolumeId: v.ID, StagingTargetPath: v.Staging, VolumeCapability: v.Capability})
 	return err
 }
@@ -101,6 +110,7 @@ func (v *Volume) Unstage() error {
 
 // PublishAt calls NodePublishVolume.
 func (v *Volume) PublishAt(target string, readOnly bool) error {
+	v.makeDir(filepath.Dir(target))
 	_, err := v.d.NodePublishVolume(v.Context, &csi.NodePublishVolumeRequest{
 		VolumeId: v.ID, StagingTargetPath: v.Staging, TargetPath: target, VolumeCapability: v.Capability, Readonly: readOnly,
 	})

@@ -9,6 +9,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/util/version"
 
 	"github.com/headroom-csi/headroom/tests/lab"
 	"github.com/headroom-csi/headroom/tests/records"
@@ -20,6 +21,11 @@ func allocated(t *testing.T, path string) int64 {
 	var stat unix.Stat_t
 	require.NoError(t, unix.Stat(path, &stat))
 	return stat.Blocks * 512
+}
+
+func kernelRefusesDiscards(t *testing.T) bool {
+	t.Helper()
+	return version.MustParseGeneric(rig.Run(t, "uname", "-r")).AtLeast(version.MajorMinor(5, 19))
 }
 
 func ext4Field(t *testing.T, v *rig.Volume, name string) string {

@@ -312,17 +312,24 @@ func TestThickLoopVolumeStaysAllocated(t *testing.T) {
 		require.NoError(t, v.Create())
 		require.GreaterOrEqual(t, allocated(t, v.Path()), v.Size, "after mkfs")
 		v.Mount().Grow(2 * gib)
-		require.GreaterOrEqual(t, allocated(t, v.Path()), v.Size, "after growth")
+		requireAllocated := func(when string) {
+			// An old kernel makes the holes, and the driver takes them back.
+			rig.Eventually(t, "the image is whole "+when, func() bool { return allocated(t, v.Path()) >= v.Size })
+		}
+		requireAllocated("after growth")
 
 		rig.WriteRecords(t, v.DataPath(), 1024)
 		require.NoError(t, os.Remove(v.DataPath()))
 		_, err := lab.Command(t.Context(), "fstrim", v.Target)
-		require.ErrorContains(t, err, "not supported")
+		if kernelRefusesDiscards(t) {
+			require.ErrorContains(t, err, "not supported")
+			require.GreaterOrEqual(t, allocated(t, v.Path()), v.Size)
+		}
 		if filesystem == rig.Ext4 {
 			rig.Eventually(t, "ext4 has zeroed its inode tables", func() bool { return inodeTablesZeroed(t, v) })
 		}
 		v.Unmount()
-		require.GreaterOrEqual(t, allocated(t, v.Path()), v.Size, "after fstrim")
+		requireAllocated("after fstrim")
 	})
 }
 

@@ -109,7 +109,7 @@ func TestGroupThatChangesUnderTheDriver(t *testing.T) {
 
 func TestDeadDeviceElsewhereDoesNotHangTheGroup(t *testing.T) {
 	lab.Run(t, "thick-lvm", lab.Disposable, func(t *testing.T) {
-		d := rig.Start(t, rig.ThickLVM.NewPool(t, 64*mib))
+		d := rig.NewDriver(t, rig.ThickLVM.NewPool(t, 64*mib))
 		// Reading a loop device on a suspended mapping blocks.
 		dir := rig.Dir(t)
 		rig.Run(t, "dmsetup", "create", "dead", "--table", "0 65536 linear "+rig.Disk(t, dir, 64*mib)+" 0")
@@ -117,7 +117,10 @@ func TestDeadDeviceElsewhereDoesNotHangTheGroup(t *testing.T) {
 		require.NoError(t, err)
 		rig.Run(t, "dmsetup", "suspend", "dead")
 		defer rig.Run(t, "dmsetup", "resume", "dead")
-		d.Create(rig.Block, 4*mib).Grow(8 * mib)
+		d.Start().Create(rig.Block, 4*mib).Grow(8 * mib)
+		require.Contains(t, d.Log(), "a device does not answer")
+		d.Restart()
+		require.NotContains(t, d.Log(), "level=WARN", "the group's devices are known by now")
 	})
 }
 

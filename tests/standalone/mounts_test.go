@@ -78,7 +78,7 @@ func TestMountOptions(t *testing.T) {
 			rig.RequireCode(t, v.Stage(), codes.InvalidArgument, "nosuchoption")
 			d.RequireNothingHeld()
 
-			v.Capability = rig.Capability(filesystem, "defaults, noatime,nodev", " "+option, "sync")
+			v.Capability = rig.Capability(filesystem, "defaults, noatime,nodev", " "+option, "sync", "norelatime,nostrictatime,nouser,x-systemd.automount,comment=a,silent,iversion")
 			v.Mount()
 			for _, path := range []string{v.Staging, v.Target} {
 				require.Equal(t, "rw,nodev,noatime", mountAt(t, path).Options)
@@ -192,5 +192,20 @@ func TestFrozenOrShutDownFilesystemIsUnstaged(t *testing.T) {
 			d.RequireNothingHeld()
 			rig.RequireRecords(t, v.Mount().DataPath(), 8)
 		}
+	})
+}
+
+// In a container, a directory of kubelet's that is missing means that a mount there would reach no pod.
+func TestCallersDirectoriesAreNeverMade(t *testing.T) {
+	onLoop(t, xfsAndBlock, func(t *testing.T, d *rig.Driver, content string) {
+		v, absent := d.Create(content, 300*mib), rig.Dir(t)+"/kubelet"
+		staging := v.Staging
+		v.Staging = absent + "/globalmount"
+		rig.RequireCode(t, v.Stage(), codes.FailedPrecondition, "node.kubeletDir")
+		d.RequireNothingHeld()
+		v.Staging = staging
+		require.NoError(t, v.Stage())
+		rig.RequireCode(t, v.PublishAt(absent+"/mount", false), codes.FailedPrecondition, "node.kubeletDir")
+		require.NoDirExists(t, absent)
 	})
 }

@@ -44,10 +44,7 @@ func TestCopiesUnderAWriter(t *testing.T) {
 					writer.Advance()
 				}
 				if !kind.CopiesLive(content) {
-					rig.RequireCode(t, source.PlanSnapshot().Take(), codes.FailedPrecondition, "raw block and in use", "stop its pods", "LVM pool", "xfs or btrfs")
-					rig.RequireCode(t, source.PlanClone(source.Size).Create(), codes.FailedPrecondition, "raw block and in use")
 					writer.Stop()
-					require.NoError(t, source.Unpublish())
 				}
 				atSnapshot := writer.Acknowledged()
 				snapshot := source.Snapshot()

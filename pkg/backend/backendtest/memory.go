@@ -48,6 +48,7 @@ func (d memoryDraft) Commit(context.Context) error { d.pool.set(d.volume); retur
 
 func (m *Memory) ID() string                              { return m.id }
 func (*Memory) Granule() int64                            { return size.MiB }
+func (*Memory) ReadsZeros() bool                          { return true }
 func (*Memory) Refresh(context.Context) error             { return nil }
 func (*Memory) Capturing() backend.Capturing              { return backend.Copying }
 func (*Memory) Attached(backend.Key) (sys.Device, error)  { return sys.Device{}, nil }

@@ -108,7 +108,8 @@ func (a *accounts) settle() error {
 	return err
 }
 
-func (a *accounts) space() (backend.Space, error) {
+// space is told whether the volumes can give blocks back to the filesystem.
+func (a *accounts) space(holes bool) (backend.Space, error) {
 	a.mu.Lock()
 	total, settled := a.total, a.settled
 	a.mu.Unlock()
@@ -118,7 +119,7 @@ func (a *accounts) space() (backend.Space, error) {
 	}
 	kept := a.config.Reserve.Of(host.whole) + a.owedByNeighbours()
 	backing := total.allocated + host.available
-	if a.config.Thin {
+	if holes {
 		backing = min(backing, settled)
 	}
 	backing = max(0, backing-kept)

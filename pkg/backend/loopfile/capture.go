@@ -18,7 +18,7 @@ import (
 // files look fully allocated. So only what has been rewritten of a shared image counts as allocated.
 
 // Capturing implements backend.Backend.
-func (p *Pool) Capturing() backend.Capturing { return p.capturing }
+func (p *Pool) Capturing() backend.Capturing { return p.traits.Load().capturing }
 
 // Capture implements backend.Backend. The filesystem holds the source's writes for the length of the reflink.
 func (p *Pool) Capture(ctx context.Context, from backend.Key, to backend.Volume) (backend.Draft, error) {

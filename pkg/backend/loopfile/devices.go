@@ -14,8 +14,6 @@ import (
 	"github.com/headroom-csi/headroom/pkg/sys/loop"
 )
 
-const volumeLabel = "headroom-volume"
-
 func (p *Pool) openImage(key backend.Key, mode int) (*os.File, error) {
 	image, err := p.root.OpenFile(imagePath(key), mode, 0)
 	if errors.Is(err, os.ErrNotExist) {
@@ -39,7 +37,7 @@ func (p *Pool) Attached(key backend.Key) (sys.Device, error) {
 		return sys.Device{}, err
 	}
 	defer image.Close()
-	return deviceOf(image, volumeLabel)
+	return deviceOf(image, loop.VolumeLabel)
 }
 
 // Attach implements backend.Backend.
@@ -64,7 +62,9 @@ func (p *Pool) Attach(_ context.Context, key backend.Key) (sys.Device, error) {
 		}
 		p.account(key)
 	}
-	return p.attachFile(image, loop.Config{Label: volumeLabel, SectorSize: record.SectorSize})
+	// A volume keeps its sector size, even where direct I/O needs a larger one.
+	buffered := record.SectorSize < p.traits.Load().sectorSize
+	return p.attachFile(image, loop.Config{Label: loop.VolumeLabel, SectorSize: record.SectorSize, Buffered: buffered})
 }
 
 // attachFile returns the one loop device of a file, with the queue settings that keep its promises.
@@ -113,7 +113,7 @@ func refuseForeignDevice(file *os.File) error {
 }
 
 func resizeDevice(image *os.File, want int64) error {
-	device, err := deviceOf(image, volumeLabel)
+	device, err := deviceOf(image, loop.VolumeLabel)
 	if err != nil || !device.Exists() {
 		return err
 	}

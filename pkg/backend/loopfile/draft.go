@@ -78,7 +78,7 @@ func (d *draft) Commit(ctx context.Context) error {
 	if err := sys.Step("sync image", d.image.Sync); err != nil {
 		return err
 	}
-	record := volumeRecord{Record: d.volume.Record, SectorSize: cmp.Or(d.volume.SectorSize, d.pool.sectorSize)}
+	record := volumeRecord{Record: d.volume.Record, SectorSize: cmp.Or(d.volume.SectorSize, d.pool.traits.Load().sectorSize)}
 	if err := sys.WriteJSON(root, path.Join(d.dir, recordFile), record, sys.SurvivesPowerCut); err != nil {
 		return err
 	}

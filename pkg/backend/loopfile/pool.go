@@ -48,12 +48,15 @@ type Pool struct {
 	config Config
 	id     string
 	// root pins the directory, so an unmount cannot redirect us to the disk beneath.
-	root       *os.Root
-	dir        *os.File
-	owner      *sys.Lock
-	sectorSize int64
-	capturing  backend.Capturing
-	accounts   *accounts
+	root   *os.Root
+	dir    *os.File
+	owner  *sys.Lock
+	traits atomic.Pointer[traits]
+	// probing guards the probe's scratch file, and refilling.
+	probing sync.Mutex
+	// stopRefilling is set once holes are being refilled.
+	stopRefilling func()
+	accounts      *accounts
 	// records maps a backend.Key to its knownRecord. A record never changes.
 	records sync.Map
 	// shared maps the backend.Key of each reflinked image to an *atomic.Int64 of its rewritten bytes, and unsharing maps some to their unsharing.
@@ -73,6 +76,7 @@ func Open(ctx context.Context, config Config) (*Pool, error) {
 		return nil, fmt.Errorf("%w: set dir to a directory that this process may write to", err)
 	}
 	p := &Pool{config: config, root: root}
+	p.traits.Store(&traits{sectorSize: largeSector, unknown: errors.New("it has not begun")})
 	if err := p.open(ctx); err != nil {
 		_ = p.Close()
 		return nil, err
@@ -94,9 +98,6 @@ func (p *Pool) open(ctx context.Context) (err error) {
 		return err
 	}
 	if err := p.sweep(); err != nil {
-		return err
-	}
-	if err := p.probe(); err != nil {
 		return err
 	}
 	if p.accounts, err = openAccounts(p.dir, p.config); err != nil {
@@ -157,11 +158,24 @@ func (p *Pool) ID() string { return p.id }
 // Granule implements backend.Backend.
 func (p *Pool) Granule() int64 { return size.MiB }
 
+// ReadsZeros implements backend.Backend.
+func (p *Pool) ReadsZeros() bool { return true }
+
 // Space implements backend.Backend.
-func (p *Pool) Space() (backend.Space, error) { return p.accounts.space() }
+func (p *Pool) Space() (backend.Space, error) {
+	found := p.traits.Load()
+	space, err := p.accounts.space(p.config.Thin || found.makesHoles)
+	if found.unknown != nil {
+		space.Closed = fmt.Sprintf("a scratch file in %s cannot be written (%v): free some space there, or make it writable", p.config.Dir, found.unknown)
+	}
+	return space, err
+}
 
 // Refresh implements backend.Backend.
 func (p *Pool) Refresh(ctx context.Context) error {
+	if err := p.probe(ctx); err != nil {
+		return err
+	}
 	keys, err := p.keys("")
 	if err != nil {
 		return err
@@ -194,6 +208,11 @@ func (p *Pool) account(key backend.Key) {
 
 // Close implements backend.Backend.
 func (p *Pool) Close() error {
+	p.probing.Lock()
+	defer p.probing.Unlock()
+	if p.stopRefilling != nil {
+		p.stopRefilling()
+	}
 	if p.accounts != nil {
 		for _, key := range p.accounts.keys() {
 			p.stopUnsharing(key)

@@ -31,6 +31,11 @@ func (p *Pool) Capture(ctx context.Context, from backend.Key, to backend.Volume)
 	if err != nil {
 		return nil, err
 	}
+	if p.Capturing() == backend.Leaning {
+		if err := loadTarget("snapshot"); err != nil {
+			return nil, err
+		}
+	}
 	captured, err := p.newDraft(ctx, to, func(d *draft) error {
 		if _, err := p.activate(ctx, source); err != nil {
 			return err

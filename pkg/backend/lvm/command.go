@@ -16,47 +16,73 @@ import (
 
 const reportTimeout = 30 * time.Second
 
-// command builds an lvm command that looks only at the given devices, or at
-// all if there are none. One dead device elsewhere would hang it.
-func command(devices []string, verb string, args ...string) sys.Command {
-	// A metadata archive for each growth would fill /etc.
-	config := "backup{backup=0 archive=0}"
-	if len(devices) > 0 {
-		var filter strings.Builder
-		for _, device := range devices {
-			filter.WriteString(strconv.Quote("a|^"+regexp.QuoteMeta(device)+"$|") + ",")
-		}
-		config += ` devices{hints="none" global_filter=[` + filter.String() + `"r|.*|"]}`
+// reportSettings undo whatever the host's lvm.conf would change in a report.
+const reportSettings = ` report{compact_output=0 compact_output_cols="" list_item_separator="," prefixes=0 columns_as_rows=0 buffered=1}` +
+	` log{report_command_log=0 silent=0 verbose=0 command_names=0 indent=0 prefix=""}`
+
+// settings make lvm look only at the given devices. One dead device elsewhere would hang it, and a tenant's could fool it.
+// They are short, because LVM stores the command line of each change in the group's metadata.
+func settings(devices []string) string {
+	var filter strings.Builder
+	for _, device := range devices {
+		filter.WriteString(strconv.Quote("a|^"+regexp.QuoteMeta(device)+"$|") + ",")
 	}
-	return sys.Command{Name: "lvm", Args: append([]string{verb, "--config", config}, args...)}
+	// A metadata archive for each growth would fill /etc.
+	return `backup{backup=0 archive=0} global{test=0} devices{hints="none" use_devicesfile=0 filter="a|.|" global_filter=[` + filter.String() + `"r|.|"]}`
 }
 
-func (p *Pool) command(devices []string, verb string, args ...string) sys.Command {
-	held := command(devices, verb, args...)
+func command(devices []string, verb string, args ...string) sys.Command {
+	return sys.Command{Name: "lvm", Args: append([]string{verb, "--config", settings(devices)}, args...)}
+}
+
+// command builds a change to the pool's group. The caller holds p.turn.
+func (p *Pool) command(verb string, args ...string) sys.Command {
+	held := command(p.group.Devices, verb, args...)
 	held.Holds = p.running
 	return held
 }
 
-func (p *Pool) readReport(ctx context.Context, devices []string) (report, error) {
-	ctx, cancel := context.WithTimeout(ctx, reportTimeout)
+var errStalled = errors.New("lvm is waiting for a device that does not answer")
+
+// query runs a command that only reads. A process that waits for a dead device cannot be killed, so
+// after timeout it is left behind, with errStalled, and ended is called whenever it does end.
+func query(ctx context.Context, timeout time.Duration, ended func(), devices []string, verb string, args ...string) ([]byte, error) {
+	var (
+		output []byte
+		err    error
+	)
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, errStalled)
 	defer cancel()
-	output, err := p.command(devices, "fullreport", append(slices.Clone(reportArgs), p.config.Group)...).Output(ctx)
-	if exit := (*sys.ExitError)(nil); errors.As(err, &exit) && strings.Contains(exit.Output, "not found") {
-		return report{}, errs.Unavailable.Errorf("the volume group %q was not found: attach its disks, or make it with vgcreate", p.config.Group)
+	done := make(chan struct{})
+	go func() {
+		output, err = sys.Command{Name: "lvm", Args: append([]string{verb, "--config", settings(devices) + reportSettings}, args...)}.Output(ctx)
+		ended()
+		close(done)
+	}()
+	select {
+	case <-done:
+		if ctx.Err() == nil {
+			return output, err
+		}
+	case <-ctx.Done():
 	}
+	return nil, context.Cause(ctx)
+}
+
+func (p *Pool) readReport(ctx context.Context, devices []string) (report, error) {
+	if !p.reporting.TryLock() {
+		return report{}, errs.Unavailable.Errorf("%w: check %s", errStalled, strings.Join(devices, ", "))
+	}
+	output, err := query(ctx, reportTimeout, p.reporting.Unlock, devices, "fullreport", append(slices.Clone(reportArgs), p.config.Group)...)
 	if err != nil {
-		return report{}, errs.Unavailable.Errorf("%w", err)
+		return report{}, errs.Unavailable.Errorf("cannot read the volume group %q on %s: %w", p.config.Group, strings.Join(devices, ", "), err)
 	}
 	return parseReport(output)
 }
 
 // reread replaces what we remember with what LVM says. The caller holds p.turn.
 func (p *Pool) reread(ctx context.Context) error {
-	found, err := p.readReport(ctx, p.devices)
-	// The group has a device that we do not know: it was extended, or its disks were renamed.
-	if err != nil || found.Groups[0].Missing > 0 {
-		found, err = p.readReport(ctx, nil)
-	}
+	found, err := p.findReport(ctx)
 	if err == nil {
 		err = p.adopt(found)
 	}
@@ -84,8 +110,8 @@ func (p *Pool) apply(ctx context.Context, c change) error {
 	p.turn.Lock()
 	defer p.turn.Unlock()
 	for unjammed := false; ; {
-		devices := p.devices
-		err := p.command(devices, c.verb, c.args...).Run(ctx)
+		devices := p.group.Devices
+		err := p.command(c.verb, c.args...).Run(ctx)
 		if err == nil && c.remember != nil {
 			p.mu.Lock()
 			err = c.remember(&p.inventory)
@@ -101,11 +127,13 @@ func (p *Pool) apply(ctx context.Context, c change) error {
 		switch {
 		case c.done != nil && c.done(&p.inventory):
 			return nil
-		case !slices.Equal(devices, p.devices):
+		case !slices.Equal(devices, p.group.Devices):
 			continue
 		case !unjammed && p.unjam(ctx, err):
 			unjammed = true
 			continue
+		case metadataTooLarge.MatchString(err.Error()):
+			return errs.NoSpace.Errorf("%w: %s", errMetadataFull, p.metadataAdvice())
 		case p.config.ThinPool == "" && c.needs > p.inventory.free:
 			return errs.NoSpace.Errorf("%w", err)
 		}

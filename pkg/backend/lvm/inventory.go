@@ -13,6 +13,10 @@ import (
 // inventory is the pool as LVM last reported it, with our own changes since.
 type inventory struct {
 	total, free, returning int64
+	// metadataFree is how much longer the group's description can get. Between two reports it errs on the low side.
+	metadataFree int64
+	// dependents maps the name of a logical volume to that of a snapshot, not ours, that LVM would remove with it.
+	dependents map[string]string
 	// volumes holds, by name, the logical volumes that carry our tags.
 	volumes map[string]logicalVolume
 }
@@ -24,6 +28,9 @@ func (i *inventory) has(name string) bool {
 
 // put adds a logical volume or changes its size.
 func (i *inventory) put(volume logicalVolume) {
+	if i.metadataFree -= segmentText; !i.has(volume.Name) {
+		i.metadataFree -= volumeText + int64(len(volume.Tags))
+	}
 	i.drop(volume.Name)
 	i.volumes[volume.Name] = volume
 	i.count(volume, 1)
@@ -79,14 +86,13 @@ func (p *Pool) adopt(found report) error {
 		return errs.Unavailable.Errorf("%s is no longer the pool %s: attach the right disks, or restart the driver to use the new one", p.config.Group, p.id)
 	}
 	group := found.Groups[0]
-	next := inventory{total: group.Size, free: group.Free, volumes: map[string]logicalVolume{}}
+	next := inventory{total: group.Size, free: group.Free, volumes: map[string]logicalVolume{}, dependents: found.foreignDependents()}
 	var thinPromised int64
 	for _, volume := range found.Volumes {
 		if volume.Name == p.config.ThinPool {
 			next.total = size.Scale(volume.Size, p.config.Overcommit)
 		}
-		// A cached volume also names a pool, so go by the layout.
-		if isThin := strings.HasPrefix(volume.Layout, "thin,sparse"); !isThin {
+		if !volume.isThin() {
 			volume.ThinPool = ""
 		} else {
 			volume.Origin = ""
@@ -99,15 +105,12 @@ func (p *Pool) adopt(found report) error {
 			next.put(volume)
 		}
 	}
-	next.free = group.Free
+	next.free, next.metadataFree = group.Free, group.MetadataFree
 	if p.config.ThinPool != "" {
 		next.free = next.total - thinPromised
 	}
 
-	p.devices = nil
-	for _, device := range found.Devices {
-		p.devices = append(p.devices, device.Name)
-	}
+	p.rememberGroup(found)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.inventory, p.missing = next, ""

@@ -35,7 +35,7 @@ func (p *Pool) deleteHalfMade(ctx context.Context, id string) error {
 		return err
 	}
 	// After a reboot, the failed command has left the pool inactive.
-	if err := p.command(p.devices, "lvchange", "--activate", "y", p.fullName(p.config.ThinPool)).Run(ctx); err != nil {
+	if err := p.command("lvchange", "--activate", "y", p.fullName(p.config.ThinPool)).Run(ctx); err != nil {
 		return err
 	}
 	if err := p.checkInOpenTransaction(ctx, id); err != nil {
@@ -46,7 +46,7 @@ func (p *Pool) deleteHalfMade(ctx context.Context, id string) error {
 
 func (p *Pool) checkIsDraft(ctx context.Context, id string) error {
 	selection := fmt.Sprintf("pool_lv=%q && thin_id=%s", p.config.ThinPool, id)
-	output, err := p.command(p.devices, "lvs", "--noheadings", "-o", "lv_name", "--select", selection, p.config.Group).Output(ctx)
+	output, err := query(ctx, reportTimeout, func() {}, p.group.Devices, "lvs", "--reportformat", "basic", "--noheadings", "-o", "lv_name", "--select", selection, p.config.Group)
 	if err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/sys"
 )
 
@@ -24,6 +25,7 @@ type mapping struct {
 	empty bool
 	// unsettled means that an lvm command died between loading a table and resuming it.
 	unsettled bool
+	readOnly  bool
 	// status is the first target's status line.
 	status string
 }
@@ -63,16 +65,28 @@ func askMapper(q question) (mapping, error) {
 	} else if err != nil {
 		return mapping{}, fmt.Errorf("ask the device mapper: %w", err)
 	}
+	if q.command == unix.DM_GET_TARGET_VERSION {
+		return mapping{}, nil
+	}
 	device, err := sys.DeviceNamed(fmt.Sprintf("dm-%d", unix.Minor(request.header.Dev)))
 	flags := request.header.Flags
 	return mapping{
 		device:    device,
 		uuid:      unix.ByteSliceToString(request.header.Uuid[:]),
 		opens:     request.header.Open_count,
+		readOnly:  flags&unix.DM_READONLY_FLAG != 0,
 		empty:     flags&unix.DM_ACTIVE_PRESENT_FLAG == 0,
 		unsettled: flags&(unix.DM_SUSPEND_FLAG|unix.DM_INACTIVE_PRESENT_FLAG) != 0,
 		status:    unix.ByteSliceToString(request.data[unix.SizeofDmTargetSpec:]),
 	}, err
+}
+
+// loadTarget asks for the version of a target, which makes the host load its module. lvm would need a modprobe of its own.
+func loadTarget(name string) error {
+	if _, err := askMapper(question{command: unix.DM_GET_TARGET_VERSION, name: name}); err != nil {
+		return errs.Precondition.Errorf("the kernel has no device-mapper target %s (%w): run `modprobe dm-%[1]s` on the node", name, err)
+	}
+	return nil
 }
 
 // tableOf returns the arguments of a mapping's first target.

@@ -28,6 +28,8 @@ type Config struct {
 	// ThinPool, if set, is the thin pool in Group that holds the volumes.
 	ThinPool   string
 	Overcommit float64
+	// State is a directory on another disk, which remembers the group's UUID and devices.
+	State *os.Root
 }
 
 // Pool implements backend.Backend.
@@ -44,9 +46,11 @@ type Pool struct {
 	// deleted wakes the wiper, which starts only once the pool is open.
 	deleted chan struct{}
 
-	// turn lets one lvm command run at a time, as LVM's own lock would, and guards devices.
-	turn    sync.Mutex
-	devices []string
+	// turn lets one lvm command run at a time, as LVM's own lock would, and guards group.
+	turn  sync.Mutex
+	group knownGroup
+	// reporting is held for as long as a report's process lives, so that a dead device collects only one.
+	reporting sync.Mutex
 	// dumping guards the thin pool's snapshot of its metadata.
 	dumping sync.Mutex
 
@@ -85,12 +89,13 @@ func (p *Pool) open(ctx context.Context) error {
 	if p.running, err = sys.TakeLock(ctx, lockPath+"@commands", reportTimeout); err != nil {
 		return fmt.Errorf("an lvm command of an earlier run has not ended (%w): wait for it", err)
 	}
-	found, err := p.readReport(ctx, nil)
-	if err != nil {
+	if err := p.loadTargets(); err != nil {
 		return err
 	}
-	if _, err := askMapper(question{command: unix.DM_DEV_STATUS, uuid: "LVM-"}); err != nil {
-		return fmt.Errorf("the device mapper is not available (%w): run `modprobe dm_mod`, and give a container the host's /dev", err)
+	p.group = recallGroup(p.config.State, p.config.Group)
+	found, err := p.findReport(ctx)
+	if err != nil {
+		return err
 	}
 	if p.id, err = found.poolID(p.config); err != nil {
 		return err
@@ -100,6 +105,21 @@ func (p *Pool) open(ctx context.Context) error {
 		return err
 	}
 	p.recover(ctx)
+	return nil
+}
+
+// loadTargets makes sure that the kernel can activate the pool's volumes.
+func (p *Pool) loadTargets() error {
+	if _, err := askMapper(question{command: unix.DM_DEV_STATUS, uuid: "LVM-"}); err != nil {
+		return fmt.Errorf("the device mapper is not available (%w): run `modprobe dm_mod`, and give a container the host's /dev", err)
+	}
+	if p.config.ThinPool != "" {
+		return loadTarget("thin-pool")
+	}
+	// A volume that has a snapshot needs it. Others work without, and Capture tries again.
+	if err := loadTarget("snapshot"); err != nil {
+		slog.Warn("the pool can take no snapshots", "group", p.config.Group, "reason", err)
+	}
 	return nil
 }
 
@@ -143,13 +163,16 @@ func (p *Pool) ID() string { return p.id }
 // Granule implements backend.Backend.
 func (p *Pool) Granule() int64 { return p.granule }
 
+// ReadsZeros implements backend.Backend. A thick volume's extents may have been someone else's.
+func (p *Pool) ReadsZeros() bool { return p.config.ThinPool != "" }
+
 // Space implements backend.Backend.
 func (p *Pool) Space() (backend.Space, error) {
 	p.mu.Lock()
 	space := backend.Space{Total: p.inventory.total, Free: max(0, p.inventory.free), Returning: p.inventory.returning, Shortage: p.missing}
 	space.Promised = space.Total - p.inventory.free
 	space.Used = space.Promised
-	doubt := p.doubt
+	doubt, metadataFree := p.doubt, p.inventory.metadataFree
 	p.mu.Unlock()
 	if doubt != nil {
 		return backend.Space{}, doubt
@@ -169,6 +192,7 @@ func (p *Pool) Space() (backend.Space, error) {
 	if space.Shortage != "" {
 		space.Free, space.Returning, space.Danger = 0, 0, space.Shortage
 	}
+	p.limitByMetadata(&space, metadataFree)
 	return space, nil
 }
 

@@ -22,7 +22,7 @@ const (
 // reportArgs asks for one group, its devices and its logical volumes in one command.
 var reportArgs = []string{
 	"--reportformat", "json", "--units", "b", "--nosuffix", "--binary",
-	"--configreport", "vg", "-o", "vg_uuid,vg_extent_size,vg_size,vg_free,vg_missing_pv_count",
+	"--configreport", "vg", "-o", "vg_uuid,vg_extent_size,vg_size,vg_free,vg_missing_pv_count,vg_mda_free",
 	"--configreport", "pv", "-o", "pv_name",
 	"--configreport", "lv", "-o", "lv_name,lv_uuid,lv_size,lv_tags,pool_lv,lv_layout,origin,origin_size",
 	"--configreport", "seg", "-o", "lv_uuid,zero",
@@ -31,11 +31,12 @@ var reportArgs = []string{
 
 type report struct {
 	Groups []struct {
-		UUID       string `json:"vg_uuid"`
-		ExtentSize int64  `json:"vg_extent_size,string"`
-		Size       int64  `json:"vg_size,string"`
-		Free       int64  `json:"vg_free,string"`
-		Missing    int    `json:"vg_missing_pv_count,string"`
+		UUID         string `json:"vg_uuid"`
+		ExtentSize   int64  `json:"vg_extent_size,string"`
+		Size         int64  `json:"vg_size,string"`
+		Free         int64  `json:"vg_free,string"`
+		MetadataFree int64  `json:"vg_mda_free,string"`
+		Missing      int    `json:"vg_missing_pv_count,string"`
 	} `json:"vg"`
 	Devices []struct {
 		Name string `json:"pv_name"`
@@ -58,6 +59,9 @@ type logicalVolume struct {
 	Origin     string `json:"origin"`
 	OriginSize string `json:"origin_size"`
 }
+
+// isThin goes by the layout, because a cached volume also names a pool.
+func (v logicalVolume) isThin() bool { return strings.HasPrefix(v.Layout, "thin,sparse") }
 
 // servedSize returns the size of the logical volume's device.
 func (v logicalVolume) servedSize() int64 {

@@ -31,6 +31,19 @@ func Suspended(groups ...string) (names []string) {
 }
 
 // Resume finishes what a killed lvm command began on a volume. It waits for one that is still running.
-func Resume(ctx context.Context, fullName string) error {
-	return command(nil, "lvchange", "--refresh", fullName).Run(ctx)
+// state is the driver's state directory.
+func Resume(ctx context.Context, state, fullName string) error {
+	root, err := os.OpenRoot(state)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	name, _, _ := strings.Cut(fullName, "/")
+	devices := recallGroup(root, name).Devices
+	if len(devices) == 0 {
+		if devices, err = candidates(); err != nil {
+			return err
+		}
+	}
+	return command(devices, "lvchange", "--refresh", fullName).Run(ctx)
 }

@@ -1,6 +1,7 @@
 package lvm
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -77,7 +78,11 @@ func (p *Pool) Grow(ctx context.Context, key backend.Key, want int64) error {
 			return err
 		}
 	}
-	return p.extend(ctx, &volume, want)
+	if err := p.extend(ctx, &volume, want); err != nil {
+		// The failure has brought a fresh report.
+		return cmp.Or(p.knownDependent(volume), err)
+	}
+	return nil
 }
 
 func (p *Pool) extend(ctx context.Context, volume *logicalVolume, want int64) error {
@@ -183,15 +188,20 @@ func (p *Pool) discard(ctx context.Context, key backend.Key, volume logicalVolum
 	case p.config.ThinPool != "":
 		return p.remove(ctx, volume.Name)
 	}
+	if err := p.refuseDependents(ctx, volume); err != nil {
+		return err
+	}
 	if err := p.split(ctx, &volume); err != nil {
 		return err
 	}
 	// The suffix lets the same key be made and deleted again while this one is wiped.
-	if err := p.rename(ctx, volume, deletedPrefix+string(key)+"-"+rand.Text()[:6]); err != nil {
-		return err
+	err = p.rename(ctx, volume, deletedPrefix+string(key)+"-"+rand.Text()[:6])
+	if errors.Is(err, errMetadataFull) {
+		// Not even the longer name fits, and only a removal makes room.
+		return p.wipe(context.WithoutCancel(ctx), volume)
 	}
 	p.wakeWiper()
-	return nil
+	return err
 }
 
 func (p *Pool) rename(ctx context.Context, volume logicalVolume, to string) error {
@@ -205,9 +215,27 @@ func (p *Pool) rename(ctx context.Context, volume logicalVolume, to string) erro
 }
 
 func (p *Pool) remove(ctx context.Context, name string) error {
-	return p.apply(ctx, change{
-		verb: "lvremove", args: []string{"--yes", p.fullName(name)},
-		remember: func(i *inventory) error { i.drop(name); return nil },
-		done:     func(i *inventory) bool { return !i.has(name) },
+	volume, ok := p.named(name)
+	if !ok {
+		return nil
+	}
+	if err := p.refuseDependents(ctx, volume); err != nil {
+		return err
+	}
+	err := p.apply(ctx, change{
+		// LVM applies the selection under its own lock, so it also spares a snapshot that was made a moment ago.
+		verb: "lvremove", args: []string{"--yes", "--select", withoutDependents, p.fullName(name)},
+		remember: func(i *inventory) error {
+			if found, err := p.mappingOf(volume); err != nil || found.device.Exists() {
+				return errors.Join(fmt.Errorf("lvremove left %s", p.fullName(name)), err)
+			}
+			i.drop(name)
+			return nil
+		},
+		done: func(i *inventory) bool { return !i.has(name) },
 	})
+	if err != nil {
+		return cmp.Or(p.knownDependent(volume), err)
+	}
+	return nil
 }

@@ -72,6 +72,10 @@ func (p *Pool) wipe(ctx context.Context, volume logicalVolume) error {
 	if err != nil {
 		return err
 	}
+	// Zeroing an origin would overflow its snapshot.
+	if err := p.refuseDependents(ctx, volume); err != nil {
+		return err
+	}
 	// The device knows of an extension by hand that the inventory may not.
 	length, err := device.Size()
 	if err != nil {

@@ -11,6 +11,9 @@ import (
 	"github.com/headroom-csi/headroom/pkg/sys"
 )
 
+// VolumeLabel marks the device of a volume in a loop pool.
+const VolumeLabel = "headroom-volume"
+
 // Backing is what a loop device reads from: a file, or a block device when Inode is 0.
 type Backing struct{ Device, Inode uint64 }
 

@@ -24,6 +24,8 @@ type Config struct {
 	Label      string
 	SectorSize int64
 	ReadOnly   bool
+	// Buffered is for a filesystem that takes no direct I/O of single sectors, which the kernel does not always know.
+	Buffered bool
 }
 
 // Check fails if this process cannot make loop devices.
@@ -55,7 +57,10 @@ func Attach(backing *os.File, config Config) (sys.Device, error) {
 // configure returns the new device, and its node still open.
 func configure(backing *os.File, config Config, flags uint32) (device sys.Device, held *os.File, err error) {
 	settings := unix.LoopConfig{Fd: uint32(backing.Fd()), Size: uint32(config.SectorSize)}
-	settings.Info.Flags = flags | unix.LO_FLAGS_DIRECT_IO
+	settings.Info.Flags = flags
+	if !config.Buffered {
+		settings.Info.Flags |= unix.LO_FLAGS_DIRECT_IO
+	}
 	if config.ReadOnly {
 		settings.Info.Flags |= unix.LO_FLAGS_READ_ONLY
 	}
@@ -63,8 +68,7 @@ func configure(backing *os.File, config Config, flags uint32) (device sys.Device
 	err = sys.Step("attach loop device", func() error {
 		// EBUSY means that another process took the new device first.
 		return sys.WhileBusy(func() error {
-			const anyNumber = -1
-			number, err := control(unix.LOOP_CTL_ADD, anyNumber)
+			number, err := add()
 			if err != nil {
 				return err
 			}
@@ -82,6 +86,17 @@ func configure(backing *os.File, config Config, flags uint32) (device sys.Device
 		})
 	})
 	return device, held, err
+}
+
+// add makes a device that did not exist, and returns its number.
+func add() (int, error) {
+	const anyNumber = -1
+	number, err := control(unix.LOOP_CTL_ADD, anyNumber)
+	// Before Linux 5.14, "any" fails for as long as some device is free.
+	for next := 0; errors.Is(err, unix.EEXIST); next++ {
+		number, err = control(unix.LOOP_CTL_ADD, next)
+	}
+	return number, err
 }
 
 // Grow makes the device follow its backing, which has grown to at least want bytes.
