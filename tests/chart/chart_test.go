@@ -10,7 +10,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 	apps "k8s.io/api/apps/v1"
-	"sigs.k8s.io/yaml"
 
 	"github.com/headroom-csi/headroom/pkg/pool"
 	"github.com/headroom-csi/headroom/pkg/size"
@@ -57,12 +56,7 @@ func TestManifestsMatchTheChart(t *testing.T) {
 func nodePools(t *testing.T, rendered string) map[string][]pool.Spec {
 	t.Helper()
 	pools := map[string][]pool.Spec{}
-	for document := range strings.SplitSeq(rendered, "\n---\n") {
-		if !strings.Contains(document, "\nkind: DaemonSet\n") {
-			continue
-		}
-		var set apps.DaemonSet
-		require.NoError(t, yaml.UnmarshalStrict([]byte(document), &set))
+	for _, set := range objects[apps.DaemonSet](t, rendered, "DaemonSet") {
 		var texts []string
 		for _, arg := range set.Spec.Template.Spec.Containers[0].Args {
 			if text, ok := strings.CutPrefix(arg, "--pool="); ok {
@@ -82,7 +76,7 @@ func nodePools(t *testing.T, rendered string) map[string][]pool.Spec {
 func TestShippedValuesRenderTheSameTwice(t *testing.T) {
 	files, err := filepath.Glob(checkout + "/deploy/kubernetes/values/*.yaml")
 	require.NoError(t, err)
-	require.Len(t, files, 4)
+	require.Len(t, files, 5)
 	for _, file := range files {
 		file = strings.TrimPrefix(file, checkout+"/")
 		rendered := render(t, "--values", file)

@@ -28,6 +28,7 @@ func runDocumented(t *testing.T, s *scene.Scene, page, phrase string, variables 
 
 func TestSmoke(t *testing.T) {
 	s := scene.New(t)
+	requireNoRestarts(t, s)
 	output := runDocumented(t, s, "README.md", "examples/claim.yaml")
 	require.Regexp(t, regexp.MustCompile(`(?m)^/dev/loop\d+ +4\.9G .* /data$`), output)
 	require.Equal(t, "0", s.Kubectl("get", "pod", "app", "--output=jsonpath={.status.containerStatuses[0].restartCount}"))

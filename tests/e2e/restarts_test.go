@@ -86,7 +86,12 @@ func TestUninstallKeepsDataAndPlainManifestsWork(t *testing.T) {
 	awaitGone := func() { s.Kubectl("wait", "--for=delete", "--timeout=4m", "namespace/"+cluster.Namespace) }
 
 	runDocumented(t, s, "docs/install.md", "helm uninstall")
-	awaitGone()
+	require.NoError(t, scene.Cluster.Install(s.Ctx), "straight after an uninstall")
+	requireNoRestarts(t, s)
+	s.Grow("192Mi", loop, lvm)
+
+	runDocumented(t, s, "docs/install.md", "helm uninstall")
+	runDocumented(t, s, "docs/install.md", "delete namespace")
 	pod.RequireUndisturbed()
 
 	rig.Must(scene.Cluster.Run(s.Ctx, "kubectl", "apply", "-k", "deploy/kubernetes/manifests"))(t)
@@ -104,6 +109,10 @@ func TestUninstallKeepsDataAndPlainManifestsWork(t *testing.T) {
 	s.Grow("512Mi", loop, lvm)
 	pod.RequireSees("512Mi")
 	pod.RequireUndisturbed()
+
+	// While the driver was away, Kubernetes may have made VolumeAttachments for the pod.
+	written := pod.Delete()
+	s.Run("writer", "", loop, lvm).RequireFound(written)
 }
 
 func TestDrainAndMountWithNoController(t *testing.T) {

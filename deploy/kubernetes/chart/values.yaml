@@ -34,7 +34,11 @@ storageClasses:
     # reclaimPolicy: Delete
     # volumeBindingMode: WaitForFirstConsumer
     # mountOptions: []
+    # allowedTopologies: []
     # annotations: {}
+
+# Publishes each node's free space for the scheduler. Cluster Autoscaler may need it off.
+storageCapacity: true
 
 # auto runs the snapshotter if the cluster has the snapshot CRDs; or true, or false.
 snapshots: auto
@@ -52,7 +56,17 @@ expansion: one-step
 logLevel: info
 
 node:
+  # As kubelet itself names it: not a symbolic link to it.
   kubeletDir: /var/lib/kubelet
+  priorityClassName: system-node-critical
+  podLabels: {}
+  podAnnotations: {}
+  # Empty means a rolling update of a tenth of the nodes at a time.
+  updateStrategy: {}
+  # Fields to change in the probes, such as {failureThreshold: 20}.
+  startupProbe: {}
+  livenessProbe: {}
+  affinity: {}
   nodeSelector: {}
   tolerations:
     - operator: Exists
@@ -64,6 +78,16 @@ controller:
   replicas: 2
   # Null leaves the choice to the platform, as OpenShift wants.
   runAsUser: 65532
+  priorityClassName: system-cluster-critical
+  # Lets a drain take one replica at a time.
+  podDisruptionBudget: true
+  podLabels: {}
+  podAnnotations: {}
+  updateStrategy: {}
+  startupProbe: {}
+  livenessProbe: {}
+  # The replicas prefer different nodes, unless this has a podAntiAffinity.
+  affinity: {}
   nodeSelector: {}
   tolerations: []
   # The memory of this and of the sidecars grows with the volumes. docs/performance.md has it for 10,000.

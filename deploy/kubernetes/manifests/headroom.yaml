@@ -10,7 +10,44 @@ metadata:
     pod-security.kubernetes.io/enforce: privileged
     pod-security.kubernetes.io/warn: privileged
     pod-security.kubernetes.io/audit: privileged
+  annotations:
+    # A namespace takes a while to go, and nothing can be installed in it meanwhile.
+    helm.sh/resource-policy: keep
 
+---
+# Source: headroom/templates/quota.yaml
+# It limits nothing. GKE admits these priority classes only to a namespace that has a quota for them.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: headroom-critical-pods
+  namespace: headroom-system
+  labels:
+    app.kubernetes.io/name: headroom
+    app.kubernetes.io/component: driver
+spec:
+  hard: {pods: 1M}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: ["system-cluster-critical","system-node-critical"]}
+
+---
+# Source: headroom/templates/controller.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: headroom-controller
+  namespace: headroom-system
+  labels:
+    app.kubernetes.io/name: headroom
+    app.kubernetes.io/component: controller
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: headroom
+      app.kubernetes.io/component: controller
 ---
 # Source: headroom/templates/rbac.yaml
 apiVersion: v1
@@ -152,12 +189,47 @@ metadata:
     app.kubernetes.io/name: headroom
     app.kubernetes.io/component: controller
 spec:
-  # Each replica gets a name of its own, and every node dials each.
   clusterIP: None
   publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: headroom
     app.kubernetes.io/component: controller
+  ports:
+    - {name: link, port: 9810}
+---
+# Source: headroom/templates/controller.yaml
+# Every node dials each replica. A pod's own address would change at a restart, and stay in DNS caches.
+apiVersion: v1
+kind: Service
+metadata:
+  name: headroom-controller-0
+  namespace: headroom-system
+  labels:
+    app.kubernetes.io/name: headroom
+    app.kubernetes.io/component: controller
+spec:
+  # A replica is ready only after the nodes have reached it.
+  publishNotReadyAddresses: true
+  selector:
+    statefulset.kubernetes.io/pod-name: headroom-controller-0
+  ports:
+    - {name: link, port: 9810}
+---
+# Source: headroom/templates/controller.yaml
+# Every node dials each replica. A pod's own address would change at a restart, and stay in DNS caches.
+apiVersion: v1
+kind: Service
+metadata:
+  name: headroom-controller-1
+  namespace: headroom-system
+  labels:
+    app.kubernetes.io/name: headroom
+    app.kubernetes.io/component: controller
+spec:
+  # A replica is ready only after the nodes have reached it.
+  publishNotReadyAddresses: true
+  selector:
+    statefulset.kubernetes.io/pod-name: headroom-controller-1
   ports:
     - {name: link, port: 9810}
 ---
@@ -176,47 +248,36 @@ spec:
       app.kubernetes.io/name: headroom
       app.kubernetes.io/component: node
       app.kubernetes.io/instance: headroom-node
-  updateStrategy:
-    rollingUpdate: {maxUnavailable: 10%}
+  updateStrategy: {"rollingUpdate":{"maxUnavailable":"10%"}}
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: headroom
-        app.kubernetes.io/component: node
-        app.kubernetes.io/instance: headroom-node
-      annotations:
-        kubectl.kubernetes.io/default-container: headroom
+      labels: {"app.kubernetes.io/component":"node","app.kubernetes.io/instance":"headroom-node","app.kubernetes.io/name":"headroom"}
+      annotations: {"kubectl.kubernetes.io/default-container":"headroom"}
     spec:
       serviceAccountName: headroom-node
-      priorityClassName: system-node-critical
       nodeSelector: {"kubernetes.io/os":"linux"}
       tolerations: [{"operator":"Exists"}]
+      priorityClassName: "system-node-critical"
       containers:
         - name: headroom
           image: "headroom:latest"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
-          startupProbe:
-            httpGet: {path: /healthz, port: http}
-            periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 300
-          livenessProbe:
-            httpGet: {path: /healthz, port: http}
-            periodSeconds: 20
-            timeoutSeconds: 10
-            failureThreshold: 3
+          startupProbe: {"failureThreshold":600,"httpGet":{"path":"/healthz","port":"http"},"periodSeconds":1,"timeoutSeconds":30}
+          # A restart helps only a driver that is stuck for good, and harms one on a node that is merely busy.
+          livenessProbe: {"failureThreshold":10,"httpGet":{"path":"/healthz","port":"http"},"periodSeconds":30,"timeoutSeconds":30}
           args:
             - node
             - --namespace=headroom-system
             - --node-id=$(NODE_NAME)
             - --endpoint=unix:///csi/csi.sock
             - "--state-dir=/var/lib/kubelet/plugins/headroom-csi.io/state"
+            - "--kubelet-dir=/var/lib/kubelet"
             - --expansion=one-step
             - --freeze-limit=10s
             - --log-level=info
-            - --controller=headroom-controller-0.headroom-controller.headroom-system.svc:9810
-            - --controller=headroom-controller-1.headroom-controller.headroom-system.svc:9810
+            - --controller=headroom-controller-0.headroom-system.svc:9810
+            - --controller=headroom-controller-1.headroom-system.svc:9810
             - "--pool=dir=/var/lib/headroom,name=default,type=loop"
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
@@ -229,6 +290,10 @@ spec:
             - {name: plugins, mountPath: "/var/lib/kubelet/plugins", mountPropagation: Bidirectional}
             - {name: pods, mountPath: "/var/lib/kubelet/pods", mountPropagation: Bidirectional}
             - {name: dev, mountPath: /dev}
+            # Before containerd 2.0.3, even a privileged container's own /sys is read-only.
+            - {name: sys, mountPath: /sys}
+            # Kubelet's socket there shows where kubelet takes its root directory to be.
+            - {name: pod-resources, mountPath: "/var/lib/kubelet/pod-resources", readOnly: true}
             - {name: token, mountPath: /run/headroom, readOnly: true}
             - {name: pool-0, mountPath: "/var/lib/headroom", mountPropagation: HostToContainer}
         # It lets applications go on if the driver dies, or cannot start again, while it holds their writes.
@@ -270,6 +335,8 @@ spec:
         - {name: pods, hostPath: {path: "/var/lib/kubelet/pods", type: Directory}}
         - {name: registration, hostPath: {path: "/var/lib/kubelet/plugins_registry", type: Directory}}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
+        - {name: sys, hostPath: {path: /sys, type: Directory}}
+        - {name: pod-resources, hostPath: {path: "/var/lib/kubelet/pod-resources", type: DirectoryOrCreate}}
         - name: token
           projected:
             sources:
@@ -296,16 +363,13 @@ spec:
       app.kubernetes.io/component: controller
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: headroom
-        app.kubernetes.io/component: controller
-      annotations:
-        kubectl.kubernetes.io/default-container: headroom
+      labels: {"app.kubernetes.io/component":"controller","app.kubernetes.io/name":"headroom"}
+      annotations: {"kubectl.kubernetes.io/default-container":"headroom"}
     spec:
       serviceAccountName: headroom-controller
-      priorityClassName: system-cluster-critical
       nodeSelector: {"kubernetes.io/os":"linux"}
       tolerations: []
+      priorityClassName: "system-cluster-critical"
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -326,16 +390,9 @@ spec:
           image: "headroom:latest"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
-          startupProbe:
-            httpGet: {path: /healthz, port: http}
-            periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 300
-          livenessProbe:
-            httpGet: {path: /healthz, port: http}
-            periodSeconds: 20
-            timeoutSeconds: 10
-            failureThreshold: 3
+          startupProbe: {"failureThreshold":600,"httpGet":{"path":"/readyz","port":"http"},"periodSeconds":1,"timeoutSeconds":30}
+          # A restart helps only a driver that is stuck for good, and harms one on a node that is merely busy.
+          livenessProbe: {"failureThreshold":10,"httpGet":{"path":"/healthz","port":"http"},"periodSeconds":30,"timeoutSeconds":30}
           args:
             - controller
             - --namespace=headroom-system
@@ -366,6 +423,9 @@ spec:
             - --csi-address=/csi/csi.sock
             - --leader-election
             - --leader-election-retry-period=2s
+            # A sidecar exits if it cannot renew its lease in time, and a busy node is slow.
+            - --leader-election-renew-deadline=25s
+            - --leader-election-lease-duration=30s
             - --feature-gates=ReleaseLeaderElectionOnExit=true
             - --timeout=60s
             # The defaults are 5 requests a second, and five minutes until a refused call is repeated.
@@ -398,6 +458,9 @@ spec:
             - --csi-address=/csi/csi.sock
             - --leader-election
             - --leader-election-retry-period=2s
+            # A sidecar exits if it cannot renew its lease in time, and a busy node is slow.
+            - --leader-election-renew-deadline=25s
+            - --leader-election-lease-duration=30s
             - --feature-gates=ReleaseLeaderElectionOnExit=true
             - --timeout=60s
             # The defaults are 5 requests a second, and five minutes until a refused call is repeated.
@@ -422,6 +485,9 @@ spec:
             - --csi-address=/csi/csi.sock
             - --leader-election
             - --leader-election-retry-period=2s
+            # A sidecar exits if it cannot renew its lease in time, and a busy node is slow.
+            - --leader-election-renew-deadline=25s
+            - --leader-election-lease-duration=30s
             - --feature-gates=ReleaseLeaderElectionOnExit=true
             - --timeout=60s
             # The defaults are 5 requests a second, and five minutes until a refused call is repeated.

@@ -28,19 +28,35 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
+{{/* Takes the root, its values for node or controller, and the path that says that it has started. */}}
 {{- define "headroom.container" -}}
+{{- $startup := dict "httpGet" (dict "path" (index . 2) "port" "http") "periodSeconds" 1 "timeoutSeconds" 30 "failureThreshold" 600 -}}
+{{- $liveness := dict "httpGet" (dict "path" "/healthz" "port" "http") "periodSeconds" 30 "timeoutSeconds" 30 "failureThreshold" 10 -}}
 name: headroom
-{{ include "headroom.image" . }}
-startupProbe:
-  httpGet: {path: /healthz, port: http}
-  periodSeconds: 1
-  timeoutSeconds: 5
-  failureThreshold: 300
-livenessProbe:
-  httpGet: {path: /healthz, port: http}
-  periodSeconds: 20
-  timeoutSeconds: 10
-  failureThreshold: 3
+{{ include "headroom.image" (index . 0) }}
+startupProbe: {{ mergeOverwrite $startup ((index . 1).startupProbe | default dict) | toJson }}
+# A restart helps only a driver that is stuck for good, and harms one on a node that is merely busy.
+livenessProbe: {{ mergeOverwrite $liveness ((index . 1).livenessProbe | default dict) | toJson }}
+{{- end }}
+
+{{/* Takes the root and a component. The defaults stand here too, for `helm upgrade --reuse-values`. */}}
+{{- define "headroom.priorityClass" -}}
+{{- $default := eq (index . 1) "node" | ternary "system-node-critical" "system-cluster-critical" }}
+{{- dig "priorityClassName" $default (index (index . 0).Values (index . 1)) }}
+{{- end }}
+
+{{- define "headroom.capacity" -}}
+{{ ne (toString .Values.storageCapacity) "false" }}
+{{- end }}
+
+{{- define "headroom.replicas" -}}
+{{ toString .Values.controller.replicas | trim }}
+{{- end }}
+
+{{/* Takes the values for node or controller, and the labels that select its pods. */}}
+{{- define "headroom.podMetadata" -}}
+labels: {{ merge (index . 1) ((index . 0).podLabels | default dict) | toJson }}
+annotations: {{ merge (dict "kubectl.kubernetes.io/default-container" "headroom") ((index . 0).podAnnotations | default dict) | toJson }}
 {{- end }}
 
 {{- define "headroom.unprivileged" -}}
@@ -61,10 +77,14 @@ resources: {{ toJson $values.sidecarResources }}
 {{ include "headroom.unprivileged" . }}
 {{- end }}
 
-{{/* Takes the root and its values for node or controller. */}}
+{{/* Takes the root and a component. */}}
 {{- define "headroom.placement" -}}
-nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") (index . 1).nodeSelector | toJson }}
-tolerations: {{ toJson (index . 1).tolerations }}
+{{- $values := index (index . 0).Values (index . 1) -}}
+nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") $values.nodeSelector | toJson }}
+tolerations: {{ toJson $values.tolerations }}
+{{- with include "headroom.priorityClass" . }}
+priorityClassName: {{ quote . }}
+{{- end }}
 {{- with (index . 0).Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}

@@ -7,7 +7,7 @@ metadata:
 spec:
   attachRequired: false
   podInfoOnMount: false
-  storageCapacity: true
+  storageCapacity: {{ include "headroom.capacity" . }}
   fsGroupPolicy: File
   seLinuxMount: true
   volumeLifecycleModes: [Persistent]

@@ -9,4 +9,7 @@ metadata:
     pod-security.kubernetes.io/enforce: privileged
     pod-security.kubernetes.io/warn: privileged
     pod-security.kubernetes.io/audit: privileged
+  annotations:
+    # A namespace takes a while to go, and nothing can be installed in it meanwhile.
+    helm.sh/resource-policy: keep
 {{- end }}

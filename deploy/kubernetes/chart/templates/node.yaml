@@ -13,7 +13,7 @@
 {{- range $group.pools }}
 {{- if has (lower .name) $names }}{{ fail (printf "two pools of one node are named %s: give each its own name" .name) }}{{ end }}
 {{- $names = append $names (lower .name) }}
-{{- if and (gt (float64 (.overcommit | default 1)) 1.0) (not .thin) (not .thinpool) }}
+{{- if and (gt (.overcommit | default 1 | toString | trim | float64) 1.0) (not .thin) (not .thinpool) }}
 {{- fail (printf "pool %s: only a thin pool can overcommit: remove overcommit, or set thin or thinpool" .name) }}
 {{- end }}
 {{- if .dir }}{{ $dirs = append $dirs (clean .dir) }}{{ else }}{{ $lvm = true }}{{ end }}
@@ -28,44 +28,43 @@ spec:
     matchLabels:
       {{- include "headroom.labels" "node" | nindent 6 }}
       app.kubernetes.io/instance: {{ $name }}
-  updateStrategy:
-    rollingUpdate: {maxUnavailable: 10%}
+  updateStrategy: {{ $.Values.node.updateStrategy | default (dict "rollingUpdate" (dict "maxUnavailable" "10%")) | toJson }}
   template:
     metadata:
-      labels:
-        {{- include "headroom.labels" "node" | nindent 8 }}
-        app.kubernetes.io/instance: {{ $name }}
-      annotations:
-        kubectl.kubernetes.io/default-container: headroom
+      {{- $labels := set (include "headroom.labels" "node" | fromYaml) "app.kubernetes.io/instance" $name }}
+      {{- include "headroom.podMetadata" (list $.Values.node $labels) | nindent 6 }}
     spec:
       serviceAccountName: headroom-node
-      priorityClassName: system-node-critical
-      {{- include "headroom.placement" (list $ $.Values.node) | nindent 6 }}
+      {{- include "headroom.placement" (list $ "node") | nindent 6 }}
+      {{- $affinity := deepCopy ($.Values.node.affinity | default dict) }}
       {{- if $grouped }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - key: {{ quote $.Values.groupLabel }}
-                    operator: {{ empty $group.name | ternary "NotIn" "In" }}
-                    values: {{ empty $group.name | ternary $grouped (list $group.name) | toJson }}
+      {{- $rest := empty $group.name }}
+      {{- $inGroup := dict "key" $.Values.groupLabel "operator" (ternary "NotIn" "In" $rest) "values" (ternary $grouped (list $group.name) $rest) }}
+      {{- /* A node needs to match only one term, so each gets the group's condition. */}}
+      {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+      {{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" (list (dict)) $affinity }}
+      {{- range $terms }}{{ $_ := set . "matchExpressions" (append (.matchExpressions | default list) $inGroup) }}{{ end }}
+      {{- $affinity = mergeOverwrite $affinity (dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms))) }}
+      {{- end }}
+      {{- with $affinity }}
+      affinity: {{ toJson . }}
       {{- end }}
       containers:
-        - {{ include "headroom.container" $ | indent 10 | trim }}
+        - {{ include "headroom.container" (list $ $.Values.node "/healthz") | indent 10 | trim }}
           args:
             - node
             - --namespace={{ $namespace }}
             - --node-id=$(NODE_NAME)
             - --endpoint=unix:///csi/csi.sock
             - {{ print "--state-dir=" $plugin "/state" | quote }}
+            - {{ print "--kubelet-dir=" $kubelet | quote }}
             - --expansion={{ $.Values.expansion }}
             {{- with $.Values.freezeLimit }}
             - --freeze-limit={{ . }}
             {{- end }}
             - --log-level={{ $.Values.logLevel }}
-            {{- range until (int $.Values.controller.replicas) }}
-            - --controller=headroom-controller-{{ . }}.headroom-controller.{{ $namespace }}.svc:9810
+            {{- range until (include "headroom.replicas" $ | int) }}
+            - --controller=headroom-controller-{{ . }}.{{ $namespace }}.svc:9810
             {{- end }}
             {{- range $group.pools }}
             - {{ include "headroom.pool" . }}
@@ -81,6 +80,10 @@ spec:
             - {name: plugins, mountPath: {{ print $kubelet "/plugins" | quote }}, mountPropagation: Bidirectional}
             - {name: pods, mountPath: {{ print $kubelet "/pods" | quote }}, mountPropagation: Bidirectional}
             - {name: dev, mountPath: /dev}
+            # Before containerd 2.0.3, even a privileged container's own /sys is read-only.
+            - {name: sys, mountPath: /sys}
+            # Kubelet's socket there shows where kubelet takes its root directory to be.
+            - {name: pod-resources, mountPath: {{ print $kubelet "/pod-resources" | quote }}, readOnly: true}
             - {name: token, mountPath: /run/headroom, readOnly: true}
             {{- if $lvm }}
             - {name: lvm-locks, mountPath: /run/lock/lvm}
@@ -123,6 +126,8 @@ spec:
         - {name: pods, hostPath: {path: {{ print $kubelet "/pods" | quote }}, type: Directory}}
         - {name: registration, hostPath: {path: {{ print $kubelet "/plugins_registry" | quote }}, type: Directory}}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
+        - {name: sys, hostPath: {path: /sys, type: Directory}}
+        - {name: pod-resources, hostPath: {path: {{ print $kubelet "/pod-resources" | quote }}, type: DirectoryOrCreate}}
         - name: token
           projected:
             sources:

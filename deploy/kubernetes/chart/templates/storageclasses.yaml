@@ -26,6 +26,9 @@ volumeBindingMode: {{ .volumeBindingMode | default "WaitForFirstConsumer" }}
 parameters:
   pool: {{ quote $pool }}
   csi.storage.k8s.io/fstype: {{ .fsType | default "ext4" | trim | lower }}
+{{- with .allowedTopologies }}
+allowedTopologies: {{ toJson . }}
+{{- end }}
 {{- with .mountOptions }}
 mountOptions: {{ toJson . }}
 {{- end }}
