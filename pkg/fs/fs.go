@@ -4,11 +4,14 @@ package fs
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"math"
 	"os"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/size"
@@ -170,7 +173,8 @@ func growTo(t Type, root *os.File, device sys.Device, deviceBytes int64) error {
 	if usage, err := Measure(root); err != nil || usage.ReadOnly || geometry.hasOption(emergencyReadOnly) {
 		return cmp.Or(err, errs.Precondition.Errorf("the filesystem is mounted read-only: it grows when it is next staged"))
 	}
-	if geometry.quiet {
+	// Being quiet is a hint that costs nothing. An xfs can also lack its reserve because it is full.
+	if geometry.quiet && errors.Is(reconfigure(root), unix.EBUSY) {
 		return ErrFrozen
 	}
 	if err := t.resize(root, geometry, want/geometry.BlockSize); err != nil {

@@ -43,17 +43,19 @@ func configure(context int, option string) error {
 	return unix.FsconfigSetFlag(context, name)
 }
 
-// reconfigure changes one option of a mounted filesystem. It fails with EBUSY if that is frozen.
-func reconfigure(root *os.File, option string) error {
+// reconfigure changes options of a mounted filesystem. Even with none, it fails with EBUSY if that is frozen.
+func reconfigure(root *os.File, options ...string) error {
 	context, err := unix.Fspick(int(root.Fd()), "", unix.FSPICK_CLOEXEC|unix.FSPICK_EMPTY_PATH)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(context)
-	if err := configure(context, option); err != nil {
-		return err
+	for _, option := range options {
+		if err := configure(context, option); err != nil {
+			return err
+		}
 	}
-	return sys.Step("set "+optionName(option), func() error { return unix.FsconfigReconfigure(context) })
+	return sys.Step("reconfigure", func() error { return unix.FsconfigReconfigure(context) })
 }
 
 // Open mounts a filesystem with the given options, or joins its existing mounts.

@@ -77,10 +77,11 @@ func (m *Manager) Unstage(ctx context.Context, id ID, dir string) error {
 			return err
 		}
 		// A mount that lingers in some container is no reason to hold up the pod's end.
+		lingers := use.device.Exists() && use.device.Claimed()
 		if err := m.detach(ctx, use); err != nil && !errors.Is(err, errs.InUse) {
 			return err
 		}
-		if last := use.lastStaging(); last != nil && use.device.Exists() && use.device.Claimed() {
+		if last := use.lastStaging(); last != nil && lingers {
 			return m.book.write(id, page{Lingering: last})
 		}
 		return m.book.forget(id)

@@ -255,3 +255,24 @@ func TestFreezeThatBeginsJustBeforeAGrowth(t *testing.T) {
 		s.v.RequireSeen()
 	})
 }
+
+func TestVolumeThatIsWipedInPlaceIsNotHandedOut(t *testing.T) {
+	lab.Run(t, rig.ThickLVM.Name, lab.LVM, func(t *testing.T) {
+		s := newSweep(t, rig.ThickLVM, rig.Block)
+		program := rig.Must(exec.LookPath("lvm"))(t)
+		s.reach(created)
+		// This lvm finds no room in the metadata for a longer name.
+		script := "#!/bin/sh\n[ $1 != lvrename ] || { echo exceeds maximum metadata size >&2; exit 5; }\nexec " + program + ` "$@"`
+		require.NoError(t, os.WriteFile(filepath.Join(s.d.Dir, "lvm"), []byte(script), 0o700))
+		s.d.Env = append(s.d.Env, "PATH="+s.d.Dir+":"+os.Getenv("PATH"))
+		s.d.Restart()
+		result := s.holdAt("lvm lvremove", s.v.Delete)
+		s.d.Kill()
+		require.Error(t, <-result)
+		s.disarm()
+		s.d.Start()
+		rig.RequireCode(t, s.v.Stage(), codes.FailedPrecondition, "partly wiped")
+		require.NoError(t, s.v.Delete())
+		require.Empty(t, s.d.Pool.Stored(t))
+	})
+}

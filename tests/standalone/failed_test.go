@@ -139,3 +139,12 @@ func TestFrozenFilesystemGrowsAfterTheThaw(t *testing.T) {
 		rig.RequireRecords(t, v.DataPath(), 8)
 	})
 }
+
+func TestXFSWithoutItsReserveIsNotTakenForFrozen(t *testing.T) {
+	onLoop(t, []string{rig.XFS}, func(t *testing.T, d *rig.Driver, content string) {
+		v := d.Create(content, 300*mib).Mount()
+		rig.Run(t, "xfs_io", "-x", "-c", "resblks 0", v.Target)
+		v.Grow(600 * mib)
+		v.RequireSeen()
+	})
+}

@@ -48,12 +48,15 @@ func TestTenantsGroupOfTheSameNameIsIgnored(t *testing.T) {
 		v := d.Create(rig.Block, 16*mib).Mount()
 		// Kubelet puts a loop device on every raw block volume.
 		inside := rig.ThickLVM.Group(pool.Dir, pool.Group, rig.Must(lab.AttachDisk(v.Target))(t))
+		// A tenant has a /dev of its own, without the links that would keep lvm from using the name.
+		require.NoError(t, os.RemoveAll("/dev/"+pool.Group))
 		inside.Make(t, 0)
 		require.NoError(t, os.RemoveAll(d.StateDir()))
 		d.Restart()
 		require.Equal(t, 48*mib, d.Capacity("default"))
 
 		// Nor does a second real disk with that name matter, once the group is known.
+		require.NoError(t, os.RemoveAll("/dev/"+pool.Group))
 		rig.ThickLVM.Group(pool.Dir, pool.Group, rig.Disk(t, pool.Dir, 32*mib)).Make(t, 0)
 		pool.Devices = append(pool.Devices, rig.Disk(t, pool.Dir, 17*mib))
 		pool.Run(t, "vgextend", pool.Group, pool.Devices[1])
@@ -62,7 +65,10 @@ func TestTenantsGroupOfTheSameNameIsIgnored(t *testing.T) {
 		v.Grow(32 * mib)
 
 		d.Kill()
-		require.NoError(t, os.RemoveAll(d.StateDir()))
+		note := filepath.Join(d.StateDir(), "group-"+pool.Group+".json")
+		require.NoError(t, os.WriteFile(note, []byte(`{"uuid":"OfAGroupWhoseDiskIsLate"}`), 0o600))
+		requireRefusal(t, d, "is not the one that held the pool", note)
+		require.NoError(t, os.Remove(note))
 		requireRefusal(t, d, "2 volume groups are named", "vgrename")
 	})
 }
@@ -71,7 +77,7 @@ func TestHostsSettingsChangeNoReport(t *testing.T) {
 	onLVM(t, rig.ThinLVM, 64*mib, func(t *testing.T, pool *rig.Pool) {
 		d := rig.NewDriver(t, pool)
 		settings := string(rig.Must(os.ReadFile("../../deploy/image/lvm.conf"))(t))
-		settings = strings.Replace(settings, "use_devicesfile = 0", `use_devicesfile = 1 filter = ["r|.*|"]`, 1) + `
+		settings = strings.Replace(settings, "use_devicesfile = 0", "use_devicesfile = 1", 1) + `
 report { compact_output = 1 list_item_separator = ";" prefixes = 1 output_format = "json" }
 log { report_command_log = 1 command_names = 1 verbose = 1 }`
 		require.NoError(t, os.WriteFile(filepath.Join(d.Dir, "lvm.conf"), []byte(settings), 0o600))
@@ -129,5 +135,13 @@ func TestSnapshotTargetIsLoaded(t *testing.T) {
 		rig.Run(t, "modprobe", "--remove", "dm_snapshot")
 		rig.Start(t, pool)
 		require.DirExists(t, "/sys/module/dm_snapshot")
+	})
+}
+
+func TestCloneOfTheGroupsDiskIsNeverWrittenToByGuess(t *testing.T) {
+	onLVM(t, rig.ThickLVM, 64*mib, func(t *testing.T, pool *rig.Pool) {
+		clone := rig.Disk(t, pool.Dir, pool.DiskSize(64*mib))
+		rig.Run(t, "dd", "if="+pool.Devices[0], "of="+clone, "bs=1M", "count=1", "conv=fsync")
+		require.ErrorContains(t, rig.Start(t, pool).Plan(rig.Block, 4*mib).Create(), "duplicate")
 	})
 }

@@ -166,7 +166,7 @@ func (p *Pool) Space() (backend.Space, error) {
 	found := p.traits.Load()
 	space, err := p.accounts.space(p.config.Thin || found.makesHoles)
 	if found.unknown != nil {
-		space.Closed = fmt.Sprintf("a scratch file in %s cannot be written (%v): free some space there, or make it writable", p.config.Dir, found.unknown)
+		space.Closed = fmt.Sprintf("a scratch file in %s cannot be written (%v): free some space there, make it writable, or check its disk", p.config.Dir, found.unknown)
 	}
 	return space, err
 }

@@ -3,7 +3,6 @@ package loopfile
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"os"
 	"path"
@@ -149,14 +148,14 @@ func (p *Pool) tryDevice(file *os.File, device sys.Device) (makesHoles bool, err
 	defer opened.Close()
 	_, err = opened.Write(make([]byte, largeSector))
 	if err := errors.Join(err, opened.Sync()); err != nil {
-		return false, fmt.Errorf("a loop device on a file in %s takes no write (%w): check the kernel's log, or use another filesystem", p.config.Dir, err)
+		// A device gives the same error for a full disk as for any other cause.
+		return false, errs.NoSpace.Errorf("a loop device on it takes no write: %w", err)
 	}
 	if p.config.Thin {
 		return false, nil
 	}
-	// Both ways to make a hole are meant to be refused; the file shows whether they were.
+	// The file shows whether this was refused. Zeroing is not tried: it obeys the same limit, and its refusal is logged as an error.
 	_ = sys.Ioctl(opened, unix.BLKDISCARD, &[2]int64{0, probeSize})
-	_ = unix.Fallocate(int(opened.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, probeSize)
 	return hasHoles(file)
 }
 

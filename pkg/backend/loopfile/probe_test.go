@@ -10,6 +10,7 @@ import (
 	"github.com/headroom-csi/headroom/pkg/backend"
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/sys"
+	"github.com/headroom-csi/headroom/pkg/sys/loop"
 	"github.com/headroom-csi/headroom/tests/lab"
 	"github.com/headroom-csi/headroom/tests/rig"
 )
@@ -75,16 +76,16 @@ func TestProbeThatCouldNotFinishIsRepeated(t *testing.T) {
 	})
 }
 
-// With its limit lifted, a thick volume's device takes discards, as it does on a kernel that ignores the limit.
+// A device with no limit takes discards, as a thick volume's does on a kernel that ignores the limit.
 func TestHolesAreSeenAndTakenBack(t *testing.T) {
 	lab.Run(t, "loop", 0, func(t *testing.T) {
 		p := rig.Must(tryOpen(t, rig.Dir(t)))(t)
 		defer func() { require.NoError(t, p.Close()) }()
 		p.setRefilling(t.Context(), false)
-		device := attachNew(t, p, oneKey, 0)
-		image := rig.Must(p.openImage(oneKey, os.O_RDONLY))(t)
+		require.NoError(t, loop.Detach(attachNew(t, p, oneKey, 0)))
+		image := rig.Must(p.openImage(oneKey, os.O_RDWR))(t)
 		defer image.Close()
-		require.NoError(t, device.EnsureAttribute("queue/discard_max_bytes", "1048576"))
+		device := rig.Must(loop.Attach(image, loop.Config{Label: loop.VolumeLabel, SectorSize: 512}))(t)
 		require.True(t, rig.Must(p.tryDevice(image, device))(t))
 		p.setRefilling(t.Context(), true)
 		rig.Eventually(t, "the image is whole", func() bool { return !rig.Must(hasHoles(image))(t) })

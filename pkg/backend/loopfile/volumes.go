@@ -95,12 +95,14 @@ func (p *Pool) List() ([]backend.Volume, error) {
 }
 
 // extend lengthens an image, and in a thick pool allocates it from the given offset on.
-func (p *Pool) extend(image *os.File, from, to int64) error {
+func (p *Pool) extend(image *os.File, from, to int64) error { return p.allocate(image, 0, from, to) }
+
+func (p *Pool) allocate(image *os.File, mode uint32, from, to int64) error {
 	err := sys.Step("allocate image", func() error {
 		if p.config.Thin {
 			return image.Truncate(to)
 		}
-		return unix.Fallocate(int(image.Fd()), 0, from, to-from)
+		return unix.Fallocate(int(image.Fd()), mode, from, to-from)
 	})
 	switch {
 	case errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT):
@@ -111,16 +113,16 @@ func (p *Pool) extend(image *os.File, from, to int64) error {
 	return err
 }
 
-// fillHoles allocates whatever a thick image lacks.
+// fillHoles allocates whatever a thick image lacks. It keeps the length, which a growth may be taking back just now.
 func (p *Pool) fillHoles(image *os.File, length int64) error {
-	err := p.extend(image, 0, length)
+	err := p.allocate(image, unix.FALLOC_FL_KEEP_SIZE, 0, length)
 	if !errors.Is(err, errs.NoSpace) {
 		return err
 	}
 	// xfs wants free space for all of a range, even for the blocks that it has.
 	const step = 4 * size.MiB
 	for from := int64(0); from < length; from += step {
-		if err := p.extend(image, from, min(from+step, length)); err != nil {
+		if err := p.allocate(image, unix.FALLOC_FL_KEEP_SIZE, from, min(from+step, length)); err != nil {
 			return err
 		}
 	}

@@ -28,7 +28,7 @@ func settings(devices []string) string {
 		filter.WriteString(strconv.Quote("a|^"+regexp.QuoteMeta(device)+"$|") + ",")
 	}
 	// A metadata archive for each growth would fill /etc.
-	return `backup{backup=0 archive=0} global{test=0} devices{hints="none" use_devicesfile=0 filter="a|.|" global_filter=[` + filter.String() + `"r|.|"]}`
+	return `backup{backup=0 archive=0} global{test=0} devices{hints="none" use_devicesfile=0 global_filter=[` + filter.String() + `"r|.|"]}`
 }
 
 func command(devices []string, verb string, args ...string) sys.Command {
@@ -77,7 +77,9 @@ func (p *Pool) readReport(ctx context.Context, devices []string) (report, error)
 	if err != nil {
 		return report{}, errs.Unavailable.Errorf("cannot read the volume group %q on %s: %w", p.config.Group, strings.Join(devices, ", "), err)
 	}
-	return parseReport(output)
+	found, err := parseReport(output)
+	found.readFrom = devices
+	return found, err
 }
 
 // reread replaces what we remember with what LVM says. The caller holds p.turn.

@@ -1,12 +1,15 @@
 package lvm
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"regexp"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/size"
+	"github.com/headroom-csi/headroom/pkg/sys"
 )
 
 // LVM describes a group in one text, which must fit in an area of fixed size on its disks.
@@ -35,4 +38,25 @@ func (p *Pool) limitByMetadata(space *backend.Space, free int64) {
 	if free < keptForDeleting {
 		space.Free, space.Returning, space.Shortage = 0, 0, space.Closed
 	}
+}
+
+func wipeNote(volume logicalVolume) string { return "wiping-" + plainUUID(volume.UUID) + ".json" }
+
+// wipeInPlace is for a volume whose name for wiping does not fit, so that only its removal makes room.
+// A note keeps it from use if the wipe is cut short.
+func (p *Pool) wipeInPlace(ctx context.Context, volume logicalVolume) error {
+	if err := sys.WriteJSON(p.config.State, wipeNote(volume), volume.Name, sys.SurvivesPowerCut); err != nil {
+		return err
+	}
+	if err := p.wipe(ctx, volume); err != nil {
+		return err
+	}
+	return p.config.State.Remove(wipeNote(volume))
+}
+
+func (p *Pool) checkNotWiped(volume logicalVolume) error {
+	if _, err := p.config.State.Stat(wipeNote(volume)); err == nil {
+		return errs.Damaged.Errorf("its deletion has begun, and it is partly wiped: delete it again")
+	}
+	return nil
 }

@@ -38,14 +38,13 @@ type report struct {
 		MetadataFree int64  `json:"vg_mda_free,string"`
 		Missing      int    `json:"vg_missing_pv_count,string"`
 	} `json:"vg"`
-	Devices []struct {
-		Name string `json:"pv_name"`
-	} `json:"pv"`
 	Volumes  []logicalVolume `json:"lv"`
 	Segments []struct {
 		UUID string `json:"lv_uuid"`
 		Zero string `json:"zero"`
 	} `json:"seg"`
+	// readFrom are the devices that lvm was shown.
+	readFrom []string
 }
 
 type logicalVolume struct {

@@ -31,7 +31,7 @@ type physicalVolume struct {
 	GroupUUID string `json:"vg_uuid"`
 }
 
-// candidates returns the block devices that may hold a pool: all but those that are empty or a tenant's.
+// candidates returns the block devices that may hold a pool: all but those that are empty, part of another, or a tenant's.
 func candidates() (devices []string, err error) {
 	loops, err := loop.Scan()
 	if err != nil {
@@ -47,12 +47,21 @@ func candidates() (devices []string, err error) {
 	entries, err := os.ReadDir(blockDevices)
 	for _, entry := range entries {
 		sectors, _ := os.ReadFile(filepath.Join(blockDevices, entry.Name(), "size"))
-		if string(sectors) != "0\n" && !restsOnVolume(entry.Name(), tenants) {
+		if string(sectors) != "0\n" && !isComponent(entry.Name()) && !restsOnVolume(entry.Name(), tenants) {
 			// The kernel writes a slash in a name as "!".
 			devices = append(devices, "/dev/"+strings.ReplaceAll(entry.Name(), "!", "/"))
 		}
 	}
 	return devices, err
+}
+
+// isComponent reports whether something other than LVM is built on a device, as RAID, multipath or DRBD is.
+func isComponent(name string) bool {
+	holders, _ := filepath.Glob(filepath.Join(blockDevices, name, "holders", "*"))
+	return slices.ContainsFunc(holders, func(holder string) bool {
+		uuid, _ := os.ReadFile(holder + "/dm/uuid")
+		return !strings.HasPrefix(string(uuid), "LVM-")
+	})
 }
 
 // restsOnVolume reports whether a device is one of the given ones or of our logical volumes, or is built on one.
@@ -125,9 +134,10 @@ func findSilent(ctx context.Context, devices []string) {
 	_ = scanning.Wait()
 }
 
-// scan takes no lock, so that it keeps no one waiting if it hangs.
+// scan takes no lock, so that it keeps no one waiting if it hangs. It lists a disk's clone too, so that lvm
+// goes on seeing both, and refuses to guess between them.
 func scan(ctx context.Context, devices []string, ended func()) ([]physicalVolume, error) {
-	output, err := query(ctx, scanTimeout, ended, devices, "pvs", "--nolocking", "--reportformat", "json", "-o", "pv_name,vg_name,vg_uuid")
+	output, err := query(ctx, scanTimeout, ended, devices, "pvs", "--all", "--nolocking", "--reportformat", "json", "-o", "pv_name,vg_name,vg_uuid")
 	var parsed struct {
 		Reports []struct {
 			Devices []physicalVolume `json:"pv"`

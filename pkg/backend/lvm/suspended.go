@@ -39,11 +39,14 @@ func Resume(ctx context.Context, state, fullName string) error {
 	}
 	defer root.Close()
 	name, _, _ := strings.Cut(fullName, "/")
-	devices := recallGroup(root, name).Devices
-	if len(devices) == 0 {
-		if devices, err = candidates(); err != nil {
-			return err
-		}
+	refresh := func(devices []string) error { return command(devices, "lvchange", "--refresh", fullName).Run(ctx) }
+	if devices := recallGroup(root, name).Devices; len(devices) > 0 && refresh(devices) == nil {
+		return nil
 	}
-	return command(devices, "lvchange", "--refresh", fullName).Run(ctx)
+	// The note may be out of date.
+	devices, err := candidates()
+	if err != nil {
+		return err
+	}
+	return refresh(devices)
 }

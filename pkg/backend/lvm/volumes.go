@@ -36,9 +36,10 @@ func (p *Pool) find(key backend.Key) (logicalVolume, error) {
 	return volume, backend.Missing(key)
 }
 
-func describe(key backend.Key, volume logicalVolume) backend.Volume {
+func (p *Pool) describe(key backend.Key, volume logicalVolume) backend.Volume {
 	record, _ := decodeTags(volume.Tags)
-	return backend.Volume{Record: record, Key: key, Size: volume.servedSize(), Leans: volume.Origin != "", Problem: record.Check()}
+	problem := cmp.Or(record.Check(), p.checkNotWiped(volume))
+	return backend.Volume{Record: record, Key: key, Size: volume.servedSize(), Leans: volume.Origin != "", Problem: problem}
 }
 
 // Has implements backend.Backend.
@@ -53,7 +54,7 @@ func (p *Pool) Lookup(key backend.Key) (backend.Volume, error) {
 	if err != nil {
 		return backend.Volume{}, err
 	}
-	return describe(key, volume), nil
+	return p.describe(key, volume), nil
 }
 
 // List implements backend.Backend.
@@ -61,7 +62,7 @@ func (p *Pool) List() ([]backend.Volume, error) {
 	var volumes []backend.Volume
 	for _, volume := range p.startingWith(volumePrefix) {
 		if key, ok := keyAfter(volumePrefix, volume.Name); ok {
-			volumes = append(volumes, describe(key, volume))
+			volumes = append(volumes, p.describe(key, volume))
 		}
 	}
 	return volumes, nil
@@ -197,8 +198,7 @@ func (p *Pool) discard(ctx context.Context, key backend.Key, volume logicalVolum
 	// The suffix lets the same key be made and deleted again while this one is wiped.
 	err = p.rename(ctx, volume, deletedPrefix+string(key)+"-"+rand.Text()[:6])
 	if errors.Is(err, errMetadataFull) {
-		// Not even the longer name fits, and only a removal makes room.
-		return p.wipe(context.WithoutCancel(ctx), volume)
+		return p.wipeInPlace(context.WithoutCancel(ctx), volume)
 	}
 	p.wakeWiper()
 	return err
