@@ -115,29 +115,37 @@ func TestBlockVolumeWhoseDeviceWentAway(t *testing.T) {
 }
 
 func TestFrozenFilesystemGrowsAfterTheThaw(t *testing.T) {
-	eachPair(t, func(t *testing.T, kind rig.Kind, filesystem string) {
-		d := rig.Start(t, kind.NewPool(t, 2*gib))
-		v := d.Create(filesystem, 300*mib).Mount()
-		rig.WriteRecords(t, v.DataPath(), 8)
-		before := v.Seen()
-		freezeAndAsk := func() {
-			rig.Run(t, "fsfreeze", "--freeze", v.Target)
-			v.Size += 300 * mib
-			_, err := v.Expand(v.Size)
-			rig.RequireCode(t, err, codes.Aborted, "frozen", "thawed")
+	for _, kind := range rig.Kinds {
+		for _, filesystem := range filesystems {
+			if !testing.Short() || kind == rig.ThickLoop {
+				lab.Run(t, kind.Name+"/"+filesystem, kind.Need(filesystem), func(t *testing.T) { growWhileFrozen(t, kind, filesystem) })
+			}
 		}
-		freezeAndAsk()
-		require.Equal(t, before, v.Seen())
-		rig.Run(t, "fsfreeze", "--unfreeze", v.Target)
-		rig.Eventually(t, "it has grown with no further call", func() bool { return v.Seen() > before+200*mib })
-		rig.Eventually(t, "the call succeeds", func() bool { _, err := v.Expand(v.Size); return err == nil })
+	}
+}
 
-		freezeAndAsk()
-		d.Restart()
-		v.Unmount()
-		v.Mount().RequireSeen()
-		rig.RequireRecords(t, v.DataPath(), 8)
-	})
+func growWhileFrozen(t *testing.T, kind rig.Kind, filesystem string) {
+	d := rig.Start(t, kind.NewPool(t, 2*gib))
+	v := d.Create(filesystem, 300*mib).Mount()
+	rig.WriteRecords(t, v.DataPath(), 8)
+	before := v.Seen()
+	freezeAndAsk := func() {
+		rig.Run(t, "fsfreeze", "--freeze", v.Target)
+		v.Size += 300 * mib
+		_, err := v.Expand(v.Size)
+		rig.RequireCode(t, err, codes.Aborted, "frozen", "thawed")
+	}
+	freezeAndAsk()
+	require.Equal(t, before, v.Seen())
+	rig.Run(t, "fsfreeze", "--unfreeze", v.Target)
+	rig.Eventually(t, "it has grown with no further call", func() bool { return v.Seen() > before+200*mib })
+	rig.Eventually(t, "the call succeeds", func() bool { _, err := v.Expand(v.Size); return err == nil })
+
+	freezeAndAsk()
+	d.Restart()
+	v.Unmount()
+	v.Mount().RequireSeen()
+	rig.RequireRecords(t, v.DataPath(), 8)
 }
 
 func TestXFSWithoutItsReserveIsNotTakenForFrozen(t *testing.T) {
