@@ -12,7 +12,7 @@ BENCHMARK = $(LAB_TEST) -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x
 GOLANGCI_LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 HELM = $(or $(shell command -v helm),go run ./tests/cluster/cmd helm)
 
-.PHONY: build install image dist manifests demo test crash lint bench bench-node bench-scale bench-cluster cluster cluster-down e2e-smoke e2e clean lab-tools cluster-tools
+.PHONY: build install image dist manifests demo test crash lint bench bench-node bench-scale bench-cluster cluster cluster-down e2e-smoke e2e e2e-versions conformance clean lab-tools cluster-tools
 
 build:
 	$(BUILD) -o bin/headroom ./cmd/driver
@@ -85,6 +85,15 @@ e2e-smoke: cluster-tools
 e2e: cluster-tools
 	go test -count=1 ./tests/chart
 	$(LAB_TEST) -v ./tests/e2e
+
+# Each pair is a kernel and a release of Kubernetes, and gets a cluster of its own.
+e2e-versions: cluster-tools
+	set -e; for pair in $(or $(VERSIONS),5.10/1.30 6.1/1.30 6.12/1.34); do \
+		HEADROOM_CLUSTER_DIR= HEADROOM_LAB_KERNEL=$${pair%/*} HEADROOM_LAB_KUBERNETES=$${pair#*/} $(LAB_TEST) -v -run '^TestEveryClass$$' ./tests/e2e; \
+	done
+
+conformance: cluster-tools
+	$(LAB_TEST) -v ./tests/conformance $(if $(FOCUS),-focus '$(FOCUS)')
 
 bench-scale: cluster-tools
 	$(BENCHMARK) ./tests/bench/scale

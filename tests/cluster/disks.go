@@ -27,7 +27,7 @@ var nodeFiles embed.FS
 
 func nodeValues(index int) *strings.Replacer {
 	return strings.NewReplacer("{{name}}", Nodes[index], "{{address}}", nodeAddress(index), "{{pods}}", podNetwork(index),
-		"{{gateway}}", hostAddress, "{{pause}}", pauseImage)
+		"{{gateway}}", hostAddress, "{{pause}}", PauseImage)
 }
 
 func debianSystem(ctx context.Context) (string, error) {

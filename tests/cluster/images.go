@@ -24,7 +24,8 @@ const (
 	// WorkloadImage is busybox, with the program /workload.
 	WorkloadImage = "busybox:stable"
 	driverImage   = "headroom:latest"
-	pauseImage    = "pause:lab"
+	// PauseImage does nothing, for ever.
+	PauseImage = "pause:lab"
 )
 
 // builder makes images with buildah, which needs no engine, and saves them as archives in out.
@@ -93,7 +94,7 @@ func (b builder) buildWorkload(ctx context.Context) error {
 	}
 	const recipe = "FROM scratch\nCOPY . /\nENV PATH=/bin\n"
 	return cmp.Or(copyErr, err,
-		b.wrap(ctx, pauseImage, root, recipe+`ENTRYPOINT ["sleep", "infinity"]`), b.save(ctx, pauseImage),
+		b.wrap(ctx, PauseImage, root, recipe+`ENTRYPOINT ["sleep", "infinity"]`), b.save(ctx, PauseImage),
 		lab.Program{Package: "tests/workload"}.Build(ctx, root+"/workload"),
 		b.wrap(ctx, WorkloadImage, root, recipe+`CMD ["sh"]`), b.save(ctx, WorkloadImage))
 }
