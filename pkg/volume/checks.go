@@ -38,7 +38,7 @@ func (m *Manager) tryPool(ctx context.Context, p *pool.Pool) {
 		return
 	}
 	var last string
-	passes := func(ctx context.Context) (bool, error) {
+	passes := func(ctx context.Context) bool {
 		reason, finished := "", true
 		for _, err := range []error{m.checks.node(ctx), tryDraft(ctx, p)} {
 			if err != nil && !errors.Is(err, ErrUndecided) {
@@ -51,11 +51,14 @@ func (m *Manager) tryPool(ctx context.Context, p *pool.Pool) {
 		}
 		last = reason
 		p.CloseToNew(reason)
-		return finished, nil
+		return finished
 	}
-	if finished, _ := passes(ctx); !finished {
-		go func() { _ = wait.PollUntilContextCancel(ctx, retryTrialEvery, false, passes) }()
+	if passes(ctx) {
+		return
 	}
+	go func() {
+		_ = wait.PollUntilContextCancel(ctx, retryTrialEvery, false, func(ctx context.Context) (bool, error) { return passes(ctx), nil })
+	}()
 }
 
 // tryDraft makes the smallest volume, short of making it visible, and frees it.

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -35,7 +36,7 @@ func buildSuite(t *testing.T) string {
 	return rig.Must(lab.Cached(t.Context(), "conformance-"+lab.Digest(sources...), func(dir string) error {
 		build := func(command []string, target string) error {
 			// Optimising would take longer than it saves.
-			args := append(command, "-trimpath", "-buildvcs=false", "-gcflags=all=-N -l", "-ldflags=-s -w", target)
+			args := slices.Concat(command, []string{"-trimpath", "-buildvcs=false", "-gcflags=all=-N -l", "-ldflags=-s -w", target})
 			cmd := exec.CommandContext(t.Context(), "go", args...)
 			cmd.Dir, cmd.Env = "suite", append(os.Environ(), "CGO_ENABLED=0")
 			_, err := lab.Output(cmd)
