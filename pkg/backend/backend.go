@@ -40,14 +40,14 @@ const (
 	Pending Role = "pending"
 )
 
-// Record is what is stored with a volume when it is made.
+// Record is what is stored with a volume. Only Claim ever changes.
 type Record struct {
 	Format int `json:"format"`
 	// Content is Block or the name of a filesystem.
 	Content string `json:"content"`
 	// Name is the name that the volume was created under.
 	Name string `json:"name"`
-	// Claim is "namespace/name" of the claim or VolumeSnapshot that it was made for, if known.
+	// Claim is "namespace/name" of the claim that last had it, or of the VolumeSnapshot that it was taken for, if known.
 	Claim string `json:"claim,omitempty"`
 	Role  Role   `json:"role,omitempty"`
 	// Source is the id of the volume or snapshot that it was copied from.
@@ -157,6 +157,8 @@ type Backend interface {
 	Read(ctx context.Context, key Key, use func(blocks.Image) error) error
 	// Grow brings the volume, and its device if attached, to at least size. It never shrinks.
 	Grow(ctx context.Context, key Key, size int64) error
+	// SetClaim changes the Claim in a volume's record, durably.
+	SetClaim(ctx context.Context, key Key, claim string) error
 	// Delete fails with errs.InUse, touching nothing, if the volume is mounted or open.
 	Delete(ctx context.Context, key Key) error
 

@@ -33,7 +33,7 @@ func (v *volume) whileUnchanged(operation func(*use) error) error {
 	if err != nil {
 		return ofSource(v.ID, err)
 	}
-	if now.Size != v.Size || now.Record != v.Record {
+	if now.Size != v.Size || now.Content != v.Content || now.Source != v.Source {
 		return errs.Busy.Errorf("its source has just grown: try again")
 	}
 	use, err := v.manager.useOf(v.ID)

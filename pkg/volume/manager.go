@@ -6,6 +6,7 @@ package volume
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 	"sync"
@@ -142,6 +143,16 @@ func (m *Manager) change(id ID, operation func(*volume) error) error {
 		err = operation(v)
 		v.noteDamage(err)
 		return err
+	})
+}
+
+// SetClaim stores with a volume which claim has it now, as "namespace/name". It fails with errs.Busy during another call.
+func (m *Manager) SetClaim(ctx context.Context, id ID, claim string) error {
+	return m.change(id, func(v *volume) error {
+		if v.Claim == claim {
+			return nil
+		}
+		return v.pool.SetClaim(ctx, v.Key, claim)
 	})
 }
 

@@ -141,6 +141,12 @@ func (s *suite) reopening(t *testing.T) {
 	write(t, device.Path, pattern)
 	_, err := s.Allocate(t.Context(), s.plan(small))
 	require.NoError(t, err)
+	for _, volume.Claim = range []string{"shop/next", "shop/next", "other/data-0"} {
+		require.NoError(t, s.SetClaim(t.Context(), volume.Key, volume.Claim))
+		found, err := s.Lookup(volume.Key)
+		require.NoError(t, err)
+		require.Equal(t, volume.Record, found.Record)
+	}
 
 	id := s.ID()
 	require.NoError(t, s.Close())

@@ -106,6 +106,15 @@ func (m *Memory) Grow(_ context.Context, key backend.Key, bytes int64) error {
 	return err
 }
 
+func (m *Memory) SetClaim(_ context.Context, key backend.Key, claim string) error {
+	volume, err := m.Lookup(key)
+	if err == nil {
+		volume.Claim = claim
+		m.set(volume)
+	}
+	return err
+}
+
 func (m *Memory) Delete(_ context.Context, key backend.Key) error {
 	m.set(backend.Volume{Key: key})
 	return nil

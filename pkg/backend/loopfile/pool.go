@@ -57,7 +57,7 @@ type Pool struct {
 	// stopRefilling is set once holes are being refilled.
 	stopRefilling func()
 	accounts      *accounts
-	// records maps a backend.Key to its knownRecord. A record never changes.
+	// records maps a backend.Key to its knownRecord.
 	records sync.Map
 	// shared maps the backend.Key of each reflinked image to an *atomic.Int64 of its rewritten bytes, and unsharing maps some to their unsharing.
 	shared, unsharing sync.Map

@@ -94,6 +94,24 @@ func (p *Pool) List() ([]backend.Volume, error) {
 	return volumes, nil
 }
 
+// SetClaim implements backend.Backend.
+func (p *Pool) SetClaim(_ context.Context, key backend.Key, claim string) error {
+	image, err := p.root.Stat(imagePath(key))
+	if err != nil {
+		return err
+	}
+	record, err := p.readRecord(key, image)
+	if err != nil {
+		return err
+	}
+	record.Claim = claim
+	if err := sys.WriteJSON(p.root, path.Join(volumeDir(key), recordFile), record, sys.SurvivesPowerCut); err != nil {
+		return err
+	}
+	p.records.Store(key, knownRecord{record, image})
+	return nil
+}
+
 // extend lengthens an image, and in a thick pool allocates it from the given offset on.
 func (p *Pool) extend(image *os.File, from, to int64) error { return p.allocate(image, 0, from, to) }
 

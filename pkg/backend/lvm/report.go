@@ -91,6 +91,10 @@ var (
 	fromTag = strings.NewReplacer("#", "%")
 )
 
+func encodeTag(name, value string) string {
+	return tagPrefix + name + "=" + toTag.Replace(url.QueryEscape(value))
+}
+
 func encodeTags(record backend.Record) []string {
 	number := func(value int64) string { return strings.TrimLeft(strconv.FormatInt(value, 10), "0") }
 	var tags []string
@@ -99,7 +103,7 @@ func encodeTags(record backend.Record) []string {
 		{"role", string(record.Role)}, {"source", record.Source}, {"granule", number(record.Granule)}, {"taken", number(record.Taken)},
 	} {
 		if tag[1] != "" {
-			tags = append(tags, tagPrefix+tag[0]+"="+toTag.Replace(url.QueryEscape(tag[1])))
+			tags = append(tags, encodeTag(tag[0], tag[1]))
 		}
 	}
 	return tags

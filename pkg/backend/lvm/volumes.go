@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -66,6 +67,28 @@ func (p *Pool) List() ([]backend.Volume, error) {
 		}
 	}
 	return volumes, nil
+}
+
+// SetClaim implements backend.Backend.
+func (p *Pool) SetClaim(ctx context.Context, key backend.Key, claim string) error {
+	volume, err := p.find(key)
+	if err != nil {
+		return err
+	}
+	wanted := encodeTag("claim", claim)
+	args, tags := []string{"--addtag", wanted}, []string{wanted}
+	for tag := range strings.SplitSeq(volume.Tags, ",") {
+		if !strings.HasPrefix(tag, encodeTag("claim", "")) {
+			tags = append(tags, tag)
+		} else if tag != wanted {
+			args = append(args, "--deltag", tag)
+		}
+	}
+	volume.Tags = strings.Join(tags, ",")
+	return p.apply(ctx, change{
+		verb: "lvchange", args: append(args, p.fullName(volume.Name)),
+		remember: func(i *inventory) error { i.put(volume); return nil },
+	})
 }
 
 // Grow implements backend.Backend.
