@@ -93,12 +93,24 @@ type Space struct {
 	Promised, Used int64
 	// Returning is held by deleted volumes and will become free unaided.
 	Returning int64
+	// Overcommitted says that the promises may exceed the disk. Copies may then write only CopyRoom more bytes.
+	Overcommitted bool
+	CopyRoom      int64
 	// Shortage says why Free is less than the promises alone would leave.
 	Shortage string
 	// Danger says why writes to the pool's volumes may soon fail, if so.
 	Danger string
 	// Closed says why the pool can make no new volume, if so. Those that it has may still grow.
 	Closed string
+}
+
+// CheckCopyRoom fails if a copy of that many more bytes could leave the other volumes with nowhere to write.
+func (s Space) CheckCopyRoom(bytes int64) error {
+	if !s.Overcommitted || bytes <= s.CopyRoom {
+		return nil
+	}
+	return errs.NoSpace.Errorf("the copy has %s more to write, and its overcommitted pool can really spare only %s: delete something, or add space",
+		size.Format(size.RoundUp(bytes, size.MiB)), size.Format(size.RoundDown(s.CopyRoom, size.MiB)))
 }
 
 // Capturing is how a pool fixes a point in time of a volume that is being written to.
@@ -110,7 +122,7 @@ const (
 	Copying Capturing = iota
 	// Sharing makes an independent volume at once.
 	Sharing
-	// Leaning makes a temporary one, of the source's size. Until it is deleted, the source can neither grow nor go.
+	// Leaning makes a temporary one, of the source's size. Until it is deleted, the source cannot be.
 	Leaning
 )
 
@@ -123,6 +135,8 @@ type Draft interface {
 	Path() string
 	// Zeroed reports whether every byte of the draft reads as zero.
 	Zeroed() bool
+	// Sparse reports whether the draft takes space only where it is written.
+	Sparse() bool
 	// Commit makes the volume durable and then visible.
 	Commit(ctx context.Context) error
 	// Abandon frees the draft, unless Commit made it visible.
@@ -149,6 +163,7 @@ type Backend interface {
 	// Lookup fails with errs.NotFound only if the pool is sure.
 	Lookup(key Key) (Volume, error)
 
+	// Allocate fails if it cannot give a block volume the SectorSize that it names.
 	Allocate(ctx context.Context, volume Volume) (Draft, error)
 	Capturing() Capturing
 	// Capture is Allocate for a draft that starts with the bytes that another volume has at this moment.

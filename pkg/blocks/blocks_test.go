@@ -80,3 +80,26 @@ func TestCopyOverOldBytesIsExact(t *testing.T) {
 	require.NoError(t, err)
 	require.True(t, bytes.Equal(want, got))
 }
+
+func TestSparseKeepsEveryByteAndWritesNoBlockOfZeros(t *testing.T) {
+	random := rand.New(rand.NewPCG(14, 1))
+	for range 300 {
+		want := make([]byte, 1+random.Int64N(20*smallestHole))
+		used := map[int64]bool{}
+		for range random.IntN(12) {
+			at := random.IntN(len(want))
+			want[at], used[int64(at)/smallestHole] = 1, true
+		}
+		const start = 3 * smallestHole
+		var got []byte
+		require.NoError(t, Sparse(func(run Piece) error {
+			require.EqualValues(t, start+int64(len(got)), run.Start)
+			for at := run.Start; at < run.Start+run.Length; at += smallestHole {
+				require.Equal(t, used[(at-start)/smallestHole], run.Bytes != nil)
+			}
+			got = append(append(got, run.Bytes...), make([]byte, run.Length-int64(len(run.Bytes)))...)
+			return nil
+		})(Piece{Start: start, Length: int64(len(want)), Bytes: want}))
+		require.True(t, bytes.Equal(want, got))
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -37,7 +38,7 @@ func (i Image) markSoughtData() error {
 const (
 	getExtents = 0xc020660b // FS_IOC_FIEMAP
 
-	lastExtent, unwrittenExtent = 0x1, 0x800
+	lastExtent, unwrittenExtent, sharedExtent = 0x1, 0x800, 0x2000
 )
 
 // extent is struct fiemap_extent.
@@ -49,6 +50,20 @@ type extent struct {
 }
 
 func (i Image) markWrittenExtents() error {
+	return eachExtent(i.File, func(e extent) {
+		if e.flags&unwrittenExtent == 0 {
+			i.Mark(e.start, e.length, Data)
+		}
+	})
+}
+
+// IsShared reports whether a regular file has blocks in common with another.
+func IsShared(file *os.File) (shared bool, err error) {
+	err = eachExtent(file, func(e extent) { shared = shared || e.flags&sharedExtent != 0 })
+	return shared, err
+}
+
+func eachExtent(file *os.File, visit func(extent)) error {
 	request := new(struct {
 		start, length     int64
 		_, found, room, _ uint32
@@ -58,16 +73,14 @@ func (i Image) markWrittenExtents() error {
 	for {
 		request.length = math.MaxInt64 - request.start
 		// A filesystem with no such map, such as tmpfs or ZFS, is left with one witness.
-		if err := sys.Ioctl(i.File, getExtents, request); errors.Is(err, unix.EOPNOTSUPP) {
+		if err := sys.Ioctl(file, getExtents, request); errors.Is(err, unix.EOPNOTSUPP) {
 			return nil
 		} else if err != nil {
-			return fmt.Errorf("read the extents of %s: %w", i.Name(), err)
+			return fmt.Errorf("read the extents of %s: %w", file.Name(), err)
 		}
 		var last extent
 		for _, last = range request.extents[:request.found] {
-			if last.flags&unwrittenExtent == 0 {
-				i.Mark(last.start, last.length, Data)
-			}
+			visit(last)
 		}
 		if request.found == 0 || last.flags&lastExtent != 0 {
 			return nil

@@ -38,12 +38,27 @@ type Piece struct {
 type Image struct {
 	*os.File
 	*Map
+	// Allocated is what it takes on its disk. In scattered data, that is far less than a copy must read.
+	Allocated int64
+}
+
+// Estimate is what a copy will take, in bytes.
+type Estimate struct {
+	Read int64
+	// Written is the most that is not zeros, or 0 if that is not known.
+	Written int64
+}
+
+// Estimate returns what a copy of the image will take.
+func (i Image) Estimate() Estimate {
+	read := i.DataBytes()
+	return Estimate{Read: read, Written: min(read, i.Allocated)}
 }
 
 // NewImage takes over a file, of which that many bytes count.
 func NewImage(file *os.File, bytes int64) Image {
 	bypassCache(file)
-	return Image{file, NewMap(bytes)}
+	return Image{file, NewMap(bytes), bytes}
 }
 
 // bypassCache keeps a copy from pushing the applications' pages out of memory, where the filesystem allows.
@@ -102,9 +117,11 @@ func (i Image) fill(piece *Piece, buffer []byte) error {
 	if _, err := i.ReadAt(buffer, piece.Start); err != nil {
 		return fmt.Errorf("%w: check the source's disk and the kernel's log", err)
 	}
-	// Comparing with itself, one byte on, is the quickest test for all zeros.
-	if buffer[0] != 0 || !bytes.Equal(buffer[1:], buffer[:len(buffer)-1]) {
+	if !allZero(buffer) {
 		piece.Bytes = buffer
 	}
 	return nil
 }
+
+// allZero compares with itself, one byte on, which is the quickest test.
+func allZero(data []byte) bool { return data[0] == 0 && bytes.Equal(data[1:], data[:len(data)-1]) }

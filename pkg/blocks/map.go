@@ -3,6 +3,7 @@ package blocks
 
 import (
 	"iter"
+	"slices"
 
 	"github.com/headroom-csi/headroom/pkg/size"
 )
@@ -41,6 +42,9 @@ func NewMap(bytes int64) *Map {
 // Size returns the bytes that the map covers.
 func (m *Map) Size() int64 { return m.size }
 
+// Clone returns a map that can be changed without changing this one.
+func (m *Map) Clone() *Map { return &Map{size: m.size, cell: m.cell, cells: slices.Clone(m.cells)} }
+
 // Mark sets the state of a range. Data spreads to every cell that it touches; the others take whole cells only.
 func (m *Map) Mark(start, length int64, state State) {
 	first, last := size.RoundUp(start, m.cell), size.RoundDown(start+length, m.cell)
@@ -65,20 +69,47 @@ func (m *Map) DataBytes() (bytes int64) {
 	return bytes
 }
 
-// pieces yields all that is not Unused, in order, without its bytes.
-func (m *Map) pieces() iter.Seq[Piece] {
-	return func(yield func(Piece) bool) {
+// run is a stretch of blocks that have one state.
+type run struct {
+	start, end int64
+	state      State
+}
+
+func (m *Map) runs() iter.Seq[run] {
+	return func(yield func(run) bool) {
 		for first, last := 0, 0; first < len(m.cells); first = last {
 			state := m.cells[first]
 			for last < len(m.cells) && m.cells[last] == state {
 				last++
 			}
-			step, end := LargestPiece, min(int64(last)*m.cell, m.size)
-			if state == Hole {
+			if !yield(run{int64(first) * m.cell, min(int64(last)*m.cell, m.size), state}) {
+				return
+			}
+		}
+	}
+}
+
+// Unused yields the start and the length of each stretch that is Unused.
+func (m *Map) Unused() iter.Seq2[int64, int64] {
+	return func(yield func(start, length int64) bool) {
+		for r := range m.runs() {
+			if r.state == Unused && !yield(r.start, r.end-r.start) {
+				return
+			}
+		}
+	}
+}
+
+// pieces yields all that is not Unused, in order, without its bytes.
+func (m *Map) pieces() iter.Seq[Piece] {
+	return func(yield func(Piece) bool) {
+		for r := range m.runs() {
+			step := LargestPiece
+			if r.state == Hole {
 				step = largestHole
 			}
-			for start := int64(first) * m.cell; state != Unused && start < end; start += step {
-				if !yield(Piece{Start: start, Length: min(step, end-start), Hole: state == Hole}) {
+			for start := r.start; r.state != Unused && start < r.end; start += step {
+				if !yield(Piece{Start: start, Length: min(step, r.end-start), Hole: r.state == Hole}) {
 					return
 				}
 			}

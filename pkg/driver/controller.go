@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/headroom-csi/headroom/pkg/errs"
@@ -14,6 +15,9 @@ import (
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/volume"
 )
+
+// UnwantedKey, in the metadata of CreateVolume, says that the claim has been deleted. CSI has no call to end a creation.
+const UnwantedKey = "headroom-unwanted"
 
 // Controller is the CSI Controller service for the volumes of one node.
 type Controller struct {
@@ -77,6 +81,7 @@ func (c *Controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequ
 	if c.Elsewhere != nil {
 		request.Elsewhere = c.Elsewhere(ctx)
 	}
+	request.Unwanted = len(metadata.ValueFromIncomingContext(ctx, UnwantedKey)) > 0
 	info, err := c.Volumes.Create(ctx, request)
 	if c.Clustered && errors.Is(err, errs.NoPool) {
 		return nil, errs.NoSpace.Errorf("%w", err)
@@ -184,15 +189,11 @@ func (c *Controller) ControllerGetVolume(_ context.Context, req *csi.ControllerG
 
 // ListVolumes implements csi.ControllerServer.
 func (c *Controller) ListVolumes(_ context.Context, req *csi.ListVolumesRequest) (*csi.ListVolumesResponse, error) {
-	all, err := c.Volumes.List()
-	if err != nil {
-		return nil, err
-	}
-	entries := make([]*csi.ListVolumesResponse_Entry, len(all))
-	for i, info := range all {
+	infos, next, err := page(req, c.Volumes.VolumesFrom(req.GetStartingToken()), volume.ParseID, func(info volume.Info) string { return info.ID.String() })
+	entries := make([]*csi.ListVolumesResponse_Entry, len(infos))
+	for i, info := range infos {
 		entries[i] = &csi.ListVolumesResponse_Entry{Volume: c.describe(info)}
 	}
-	entries, next, err := page(req, entries, volume.ParseID, func(entry *csi.ListVolumesResponse_Entry) string { return entry.GetVolume().GetVolumeId() })
 	return &csi.ListVolumesResponse{Entries: entries, NextToken: next}, err
 }
 

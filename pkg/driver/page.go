@@ -1,8 +1,7 @@
 package driver
 
 import (
-	"slices"
-	"strings"
+	"iter"
 
 	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/volume"
@@ -13,9 +12,9 @@ type pageRequest interface {
 	GetMaxEntries() int32
 }
 
-// page cuts the requested page from entries, and returns the next one's token.
+// page takes one page from entries, which begin at the request's token, and returns the next one's token.
 // A token is the id to start at, so it stays good while entries come and go.
-func page[Entry any](req pageRequest, entries []Entry, parse func(string) (volume.ID, error), idOf func(Entry) string) ([]Entry, string, error) {
+func page[Entry any](req pageRequest, entries iter.Seq2[Entry, error], parse func(string) (volume.ID, error), idOf func(Entry) string) (taken []Entry, next string, _ error) {
 	token, most := req.GetStartingToken(), int(req.GetMaxEntries())
 	if most < 0 {
 		return nil, "", errs.Invalid.Errorf("max_entries cannot be negative")
@@ -23,10 +22,14 @@ func page[Entry any](req pageRequest, entries []Entry, parse func(string) (volum
 	if _, err := parse(token); err != nil && token != "" {
 		return nil, "", errs.Busy.Errorf("starting_token is not one of ours: list from the start")
 	}
-	entries = slices.DeleteFunc(entries, func(entry Entry) bool { return idOf(entry) < token })
-	slices.SortFunc(entries, func(a, b Entry) int { return strings.Compare(idOf(a), idOf(b)) })
-	if most == 0 || len(entries) <= most {
-		return entries, "", nil
+	for entry, err := range entries {
+		if err != nil {
+			return nil, "", err
+		}
+		if most > 0 && len(taken) == most {
+			return taken, idOf(entry), nil
+		}
+		taken = append(taken, entry)
 	}
-	return entries[:most], idOf(entries[most]), nil
+	return taken, "", nil
 }

@@ -1,9 +1,9 @@
 package driver
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"iter"
 	"maps"
 	"slices"
 	"strings"
@@ -88,37 +88,54 @@ func (c *Controller) GetSnapshot(_ context.Context, req *csi.GetSnapshotRequest)
 
 // ListSnapshots implements csi.ControllerServer.
 func (c *Controller) ListSnapshots(_ context.Context, req *csi.ListSnapshotsRequest) (*csi.ListSnapshotsResponse, error) {
-	snapshots, err := c.snapshotsWithID(req.GetSnapshotId())
-	if err != nil && !errors.Is(err, errs.NotFound) {
-		return nil, err
+	if req.GetSnapshotId() != "" {
+		return c.listOneSnapshot(req)
 	}
-	var entries []*csi.ListSnapshotsResponse_Entry
-	for _, snapshot := range snapshots {
-		if volume.SameOnDisk(snapshot.Source, cmp.Or(req.GetSourceVolumeId(), snapshot.Source)) {
-			entries = append(entries, &csi.ListSnapshotsResponse_Entry{Snapshot: describeSnapshot(snapshot)})
+	return pageSnapshots(req, func(yield func(*csi.ListSnapshotsResponse_Entry, error) bool) {
+		for snapshot, err := range c.Volumes.SnapshotsFrom(req.GetStartingToken()) {
+			if (err != nil || hasSource(snapshot, req)) && !yield(&csi.ListSnapshotsResponse_Entry{Snapshot: describeSnapshot(snapshot)}, err) {
+				return
+			}
 		}
-	}
-	return PageSnapshots(req, entries)
+	})
 }
 
-// snapshotsWithID returns all snapshots if the id is empty.
-func (c *Controller) snapshotsWithID(text string) ([]volume.Snapshot, error) {
-	if text == "" {
-		return c.Volumes.Snapshots()
-	}
-	id, err := volume.ParseSnapshotID(text)
-	if err != nil {
-		return nil, err
-	}
-	snapshot, err := c.Volumes.GetSnapshot(id)
-	if err != nil {
-		return nil, err
-	}
-	return []volume.Snapshot{snapshot}, nil
+func hasSource(snapshot volume.Snapshot, req *csi.ListSnapshotsRequest) bool {
+	return req.GetSourceVolumeId() == "" || volume.SameOnDisk(snapshot.Source, req.GetSourceVolumeId())
 }
 
-// PageSnapshots answers with the requested page of entries.
+func (c *Controller) listOneSnapshot(req *csi.ListSnapshotsRequest) (*csi.ListSnapshotsResponse, error) {
+	var snapshot volume.Snapshot
+	id, err := volume.ParseSnapshotID(req.GetSnapshotId())
+	if err == nil {
+		snapshot, err = c.Volumes.GetSnapshot(id)
+	}
+	switch {
+	case errors.Is(err, errs.NotFound) || err == nil && !hasSource(snapshot, req):
+		return PageSnapshots(req, nil)
+	case err != nil:
+		return nil, err
+	}
+	return PageSnapshots(req, []*csi.ListSnapshotsResponse_Entry{{Snapshot: describeSnapshot(snapshot)}})
+}
+
+func entryID(entry *csi.ListSnapshotsResponse_Entry) string {
+	return entry.GetSnapshot().GetSnapshotId()
+}
+
+// PageSnapshots answers with the requested page of entries, which may be in any order.
 func PageSnapshots(req *csi.ListSnapshotsRequest, entries []*csi.ListSnapshotsResponse_Entry) (*csi.ListSnapshotsResponse, error) {
-	entries, next, err := page(req, entries, volume.ParseSnapshotID, func(entry *csi.ListSnapshotsResponse_Entry) string { return entry.GetSnapshot().GetSnapshotId() })
+	slices.SortFunc(entries, func(a, b *csi.ListSnapshotsResponse_Entry) int { return strings.Compare(entryID(a), entryID(b)) })
+	return pageSnapshots(req, func(yield func(*csi.ListSnapshotsResponse_Entry, error) bool) {
+		for _, entry := range entries {
+			if entryID(entry) >= req.GetStartingToken() && !yield(entry, nil) {
+				return
+			}
+		}
+	})
+}
+
+func pageSnapshots(req *csi.ListSnapshotsRequest, all iter.Seq2[*csi.ListSnapshotsResponse_Entry, error]) (*csi.ListSnapshotsResponse, error) {
+	entries, next, err := page(req, all, volume.ParseSnapshotID, entryID)
 	return &csi.ListSnapshotsResponse{Entries: entries, NextToken: next}, err
 }

@@ -7,12 +7,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/headroom-csi/headroom/pkg/blocks"
 	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/sys"
 	"github.com/headroom-csi/headroom/pkg/sys/loop"
 )
+
+// ErrRecorded says that a copy was not mounted, because its superblock tells of damage.
+var ErrRecorded = errs.Damaged.Errorf("the filesystem has recorded errors")
 
 // visit is given the open root of a mount that no one else sees, and its device.
 type visit func(root *os.File, device sys.Device) error
@@ -39,12 +41,6 @@ func GrowCopy(t Type, path string) error {
 	})
 }
 
-// MarkUnusedAtRest is MarkUnused for a filesystem that is not mounted. The device is read-only, so
-// nothing changes, and the kernel refuses a filesystem whose journal still knows better than its maps.
-func MarkUnusedAtRest(t Type, image blocks.Image) error {
-	return visitFile(t, image.File, Options{"ro"}, func(root *os.File, _ sys.Device) error { return MarkUnused(root, image.Map) })
-}
-
 func visitCopy(t Type, path string, use visit) error {
 	info, err := os.Stat(path)
 	if err != nil {
@@ -69,7 +65,7 @@ func visitFile(t Type, file *os.File, options Options, use visit) error {
 func visitDevice(t Type, device sys.Device, options Options, use visit) error {
 	geometry, err := Inspect(t, device)
 	if err == nil && geometry.HasErrors {
-		err = errs.Damaged.Errorf("%s has recorded errors", t.Name())
+		err = ErrRecorded
 	}
 	if err != nil {
 		return err

@@ -142,6 +142,15 @@ func (ext4) resize(root *os.File, now Geometry, blocks int64) error {
 // resume has nothing to do: the journal leaves ext4 clean at some size, and Grow goes on from there.
 func (ext4) resume(*os.File, sys.Device) error { return nil }
 
+func (ext4) mapsWhileFrozen() bool { return true }
+
+// countFree asks statfs, from which the kernel takes each group whose bitmap it has found to be wrong.
+func (ext4) countFree(root *os.File, now Geometry, _ *os.File) (int64, error) {
+	var stat unix.Statfs_t
+	err := unix.Fstatfs(int(root.Fd()), &stat)
+	return int64(stat.Bfree) * now.BlockSize, err
+}
+
 func (ext4) repair(ctx context.Context, device sys.Device) error {
 	const corrected = 1 | 2
 	err := sys.Command{Name: "e2fsck", Args: []string{"-p", device.Path}}.Run(ctx)

@@ -38,6 +38,10 @@ type Type interface {
 	resize(root *os.File, now Geometry, blocks int64) error
 	// resume finishes, in a filesystem that has just been mounted, what a power cut left of a growth.
 	resume(root *os.File, device sys.Device) error
+	// mapsWhileFrozen reports whether the kernel gives the map of free space during a freeze.
+	mapsWhileFrozen() bool
+	// countFree returns the free bytes by counters that are kept apart from that map, or the damage that makes both worthless.
+	countFree(root *os.File, now Geometry, image *os.File) (int64, error)
 	// repair makes the repairs that cannot lose data.
 	repair(ctx context.Context, device sys.Device) error
 }

@@ -1,12 +1,11 @@
 package fs
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"math"
 	"os"
-
-	"golang.org/x/sys/unix"
-	"k8s.io/apimachinery/pkg/util/version"
 
 	"github.com/headroom-csi/headroom/pkg/blocks"
 	"github.com/headroom-csi/headroom/pkg/sys"
@@ -26,8 +25,52 @@ type spaceRecord struct {
 	_                            [3]uint64
 }
 
-// MarkUnused marks the blocks that a mounted filesystem has free. Nothing may be writing to it.
-func MarkUnused(root *os.File, into *blocks.Map) error {
+// MarkUnusedWhileFrozen marks the blocks that a frozen filesystem has free, or says why that cannot be known and marks none.
+func MarkUnusedWhileFrozen(t Type, root *os.File, device sys.Device, image blocks.Image) error {
+	if !t.mapsWhileFrozen() {
+		return errors.New("this kernel would answer only after the thaw")
+	}
+	// Such a mount may have left the journal unplayed, or have been forced by an error.
+	if state, err := Examine(t, root, device); err != nil || state.Usage.ReadOnly {
+		return cmp.Or(err, errors.New("it is read-only"))
+	}
+	return markUnused(t, root, device, image)
+}
+
+// MarkUnusedAtRest is the same for a filesystem that is not mounted. The device is read-only, so
+// nothing changes, and the kernel refuses a filesystem whose journal still knows better than its maps.
+func MarkUnusedAtRest(t Type, image blocks.Image) error {
+	return visitFile(t, image.File, Options{"ro"}, func(root *os.File, device sys.Device) error { return markUnused(t, root, device, image) })
+}
+
+// markUnused is the one place that decides whether to believe a map of free space. A wrong one would drop live files from a copy.
+func markUnused(t Type, root *os.File, device sys.Device, image blocks.Image) error {
+	marked := image.Clone()
+	mapped, err := readFreeSpace(root, marked)
+	if err != nil {
+		return err
+	}
+	// This comes second, since reading the map is what makes the kernel notice damage in it.
+	state, err := Examine(t, root, device)
+	if err != nil {
+		return err
+	}
+	if state.HasErrors {
+		return ErrRecorded
+	}
+	counted, err := t.countFree(root, state.Geometry, image.File)
+	if err != nil {
+		return err
+	}
+	if mapped > counted {
+		return fmt.Errorf("the map of %s has %d bytes free, and its counters only %d", t.Name(), mapped, counted)
+	}
+	*image.Map = *marked
+	return nil
+}
+
+// readFreeSpace returns the sum of what it marked.
+func readFreeSpace(root *os.File, into *blocks.Map) (free int64, err error) {
 	request := new(struct {
 		_, _, room, found uint32
 		_                 [6]uint64
@@ -38,24 +81,17 @@ func MarkUnused(root *os.File, into *blocks.Map) error {
 	request.to = spaceRecord{device: math.MaxUint32, flags: math.MaxUint32, start: math.MaxUint64, owner: math.MaxUint64, offset: math.MaxUint64}
 	for {
 		if err := sys.Ioctl(root, getSpaceMap, request); err != nil {
-			return fmt.Errorf("read the map of free space: %w", err)
+			return 0, fmt.Errorf("read the map of free space: %w", err)
 		}
 		for _, record := range request.records[:request.found] {
 			if record.flags&specialOwner != 0 && record.owner == ownerFree {
 				into.Mark(int64(record.start), int64(record.length), blocks.Unused)
+				free += int64(record.length)
 			}
 			request.from = record
 		}
 		if request.found == 0 || request.from.flags&lastRecord != 0 {
-			return nil
+			return free, nil
 		}
 	}
-}
-
-// MapsWhileFrozen reports whether MarkUnused returns on a frozen filesystem. An older xfs waits for the thaw.
-func MapsWhileFrozen(t Type) bool {
-	var system unix.Utsname
-	_ = unix.Uname(&system)
-	kernel, err := version.ParseGeneric(unix.ByteSliceToString(system.Release[:]))
-	return t.Name() == Ext4.Name() || err == nil && kernel.AtLeast(version.MajorMinor(6, 1))
 }

@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -8,8 +9,10 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/version"
 
+	"github.com/headroom-csi/headroom/pkg/blocks"
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/sys"
 )
@@ -19,6 +22,7 @@ type xfs struct{}
 const (
 	xfsGetGeometry = 0x8100587e // XFS_IOC_FSGEOMETRY
 	xfsGetReserve  = 0x80105873 // XFS_IOC_GET_RESBLKS
+	xfsGetGroup    = 0xc080583d // XFS_IOC_AG_GEOMETRY
 	xfsGrowData    = 0x4010586e // XFS_IOC_FSGROWFSDATA
 
 	// xfsMostGroups bounds growth, since mounting takes time and memory for each allocation group.
@@ -133,6 +137,44 @@ func (x xfs) resume(root *os.File, device sys.Device) error {
 		return err
 	}
 	return x.resize(root, now, now.Blocks)
+}
+
+func (xfs) mapsWhileFrozen() bool {
+	var system unix.Utsname
+	_ = unix.Uname(&system)
+	kernel, err := version.ParseGeneric(unix.ByteSliceToString(system.Release[:]))
+	return err == nil && kernel.AtLeast(version.MajorMinor(6, 1))
+}
+
+// countFree reads the header of each allocation group from the disk, since what the kernel reports is less its reserves.
+func (xfs) countFree(root *os.File, now Geometry, image *os.File) (free int64, err error) {
+	const sectorSize, freeBlocks, longestHeader = 102, 52, 8 * size.KiB
+	err = blocks.WithBuffer(func(buffer []byte) error {
+		header, sector := buffer[:longestHeader], 0
+		for number := int64(0); number*now.GroupBlocks < now.Blocks; number++ {
+			group := struct {
+				number uint32
+				_      [4]uint32
+				sick   uint32
+				_      [104]byte
+			}{number: uint32(number)}
+			if err := sys.Ioctl(root, xfsGetGroup, &group); err != nil {
+				return fmt.Errorf("read the geometry of allocation group %d: %w", number, err)
+			}
+			if _, err := image.ReadAt(header, number*now.GroupBlocks*now.BlockSize); err != nil {
+				return err
+			}
+			if number == 0 {
+				sector = min(int(binary.BigEndian.Uint16(header[sectorSize:])), len(header)/2)
+			}
+			if group.sick != 0 || !bytes.HasPrefix(header[sector:], []byte("XAGF")) {
+				return fmt.Errorf("allocation group %d is damaged", number)
+			}
+			free += int64(binary.BigEndian.Uint32(header[sector+freeBlocks:])) * now.BlockSize
+		}
+		return nil
+	})
+	return free, err
 }
 
 // repair has nothing to do: xfs replays its log at mount, and xfs_repair can drop data.

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -25,11 +24,14 @@ type Pool struct {
 	backend.Backend
 	Spec Spec
 
-	mu sync.Mutex
-	// reserved is granted to calls that are taking it from the backend right now.
-	reserved int64
+	ledger *ledger
 	// closed, if set, is why the node can serve no new volume from the pool.
 	closed atomic.Pointer[string]
+}
+
+// New returns a pool whose space is its own.
+func New(spec Spec, store backend.Backend) *Pool {
+	return &Pool{Backend: store, Spec: spec, ledger: new(ledger)}
 }
 
 // CloseToNew gives a reason to make no new volume, or with "" withdraws it.
@@ -46,19 +48,20 @@ func (p *Pool) Space() (backend.Space, error) {
 
 // Open opens the backend that a spec describes. state is the node's state directory.
 func Open(ctx context.Context, spec Spec, state *os.Root) (*Pool, error) {
-	p := &Pool{Spec: spec}
-	var err error
 	if spec.Type == LVM {
-		p.Backend, err = lvm.Open(ctx, lvm.Config{Group: spec.Group, ThinPool: spec.ThinPool, Overcommit: spec.Overcommit, State: state})
-	} else {
-		p.Backend, err = loopfile.Open(ctx, loopfile.Config{
-			Dir: spec.Dir, Size: spec.Size, Reserve: spec.Reserve, Thin: spec.Thin, Overcommit: spec.Overcommit, State: state,
-		})
+		group, err := lvm.Open(ctx, lvm.Config{Group: spec.Group, ThinPool: spec.ThinPool, Overcommit: spec.Overcommit, State: state})
+		if err != nil {
+			return nil, fmt.Errorf("pool %q: %w", spec.Name, err)
+		}
+		return New(spec, group), nil
 	}
+	files, err := loopfile.Open(ctx, loopfile.Config{
+		Dir: spec.Dir, Size: spec.Size, Reserve: spec.Reserve, Thin: spec.Thin, Overcommit: spec.Overcommit, State: state,
+	})
 	if err != nil {
 		return nil, fmt.Errorf("pool %q: %w", spec.Name, err)
 	}
-	return p, nil
+	return &Pool{Backend: files, Spec: spec, ledger: ledgerOf(files.Filesystem())}, nil
 }
 
 // Purpose is what space is wanted for.
@@ -95,9 +98,9 @@ func (p *Pool) usable(space backend.Space, purpose Purpose) int64 {
 // Room returns the most that a call could take now.
 func (p *Pool) Room(purpose Purpose) (int64, error) {
 	space, err := p.Space()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return size.RoundDown(p.usable(space, purpose)-p.reserved, p.Granule()), err
+	p.ledger.mu.Lock()
+	defer p.ledger.mu.Unlock()
+	return size.RoundDown(p.usable(space, purpose)-p.ledger.reserved, p.Granule()), err
 }
 
 // Take runs take, which uses bytes of the pool, once they are certain to be there.
@@ -110,9 +113,9 @@ func (p *Pool) Take(ctx context.Context, bytes int64, purpose Purpose, take func
 		return err
 	}
 	err := take()
-	p.mu.Lock()
-	p.reserved -= bytes
-	p.mu.Unlock()
+	p.ledger.mu.Lock()
+	p.ledger.reserved -= bytes
+	p.ledger.mu.Unlock()
 	// Something outside the driver took the space first.
 	if errors.Is(err, errs.NoSpace) && p.Refresh(ctx) == nil {
 		if space, spaceErr := p.Space(); spaceErr == nil {
@@ -149,15 +152,15 @@ func (p *Pool) reserve(ctx context.Context, bytes int64, purpose Purpose) error 
 
 // tryReserve returns neither true nor an error if the space may yet come.
 func (p *Pool) tryReserve(bytes int64, purpose Purpose) (bool, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.ledger.mu.Lock()
+	defer p.ledger.mu.Unlock()
 	space, err := p.Space()
 	if err != nil {
 		return false, err
 	}
 	switch usable := p.usable(space, purpose); {
-	case bytes <= usable-p.reserved:
-		p.reserved += bytes
+	case bytes <= usable-p.ledger.reserved:
+		p.ledger.reserved += bytes
 		return true, nil
 	case bytes <= usable+space.Returning:
 		return false, nil

@@ -112,8 +112,8 @@ func (f *frames) read(buffer []byte) (h header, body []byte, err error) {
 }
 
 // Expect implements volume.Receiver.
-func (f *frames) Expect(bytes int64) error {
-	return f.write(header{Kind: expectFrame, Length: bytes}, nil)
+func (f *frames) Expect(estimate blocks.Estimate) error {
+	return f.write(header{Kind: expectFrame, Start: estimate.Written, Length: estimate.Read}, nil)
 }
 
 // Take implements volume.Receiver.

@@ -3,6 +3,7 @@ package router
 import (
 	"context"
 	"errors"
+	"math"
 	"slices"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -73,6 +74,11 @@ func (c *Controller) ListSnapshots(ctx context.Context, req *csi.ListSnapshotsRe
 func (c *Controller) listEverySnapshot(ctx context.Context, req *csi.ListSnapshotsRequest) (*csi.ListSnapshotsResponse, error) {
 	nodes := c.Hub.Nodes()
 	lists := make([][]*csi.ListSnapshotsResponse_Entry, len(nodes))
+	// One entry more than the page has tells where the next begins.
+	share := &csi.ListSnapshotsRequest{StartingToken: req.GetStartingToken()}
+	if most := req.GetMaxEntries(); most > 0 && most < math.MaxInt32 {
+		share.MaxEntries = most + 1
+	}
 	asking, ctx := errgroup.WithContext(ctx)
 	for i, node := range nodes {
 		asking.Go(func() error {
@@ -80,7 +86,7 @@ func (c *Controller) listEverySnapshot(ctx context.Context, req *csi.ListSnapsho
 			if err != nil {
 				return err
 			}
-			response, err := send(ctx, node, csi.ControllerClient.ListSnapshots, &csi.ListSnapshotsRequest{StartingToken: req.GetStartingToken()})
+			response, err := send(ctx, node, csi.ControllerClient.ListSnapshots, share)
 			lists[i] = response.GetEntries()
 			return err
 		})

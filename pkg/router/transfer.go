@@ -136,7 +136,7 @@ func (r *remote) Send(_ context.Context, to volume.Receiver) error {
 		case readErr != nil || h.Kind == endFrame:
 			return readErr
 		case h.Kind == expectFrame:
-			err = to.Expect(h.Length)
+			err = to.Expect(blocks.Estimate{Read: h.Length, Written: h.Start})
 		case within && h.Kind == dataFrame && int64(len(body)) == h.Length:
 			err = to.Take(blocks.Piece{Start: h.Start, Length: h.Length, Bytes: body})
 		case within && (h.Kind == zerosFrame || h.Kind == holeFrame):

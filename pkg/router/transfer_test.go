@@ -15,7 +15,7 @@ import (
 
 type pieces []blocks.Piece
 
-func (*pieces) Expect(int64) error { return nil }
+func (*pieces) Expect(blocks.Estimate) error { return nil }
 
 func (p *pieces) Take(piece blocks.Piece) error {
 	piece.Bytes = bytes.Clone(piece.Bytes)

@@ -5,6 +5,7 @@ package sys
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"sync"
 	"time"
@@ -17,8 +18,18 @@ var faults sync.Mutex
 // injectFault exists only in the crash tests' build. The file that HEADROOM_FAULT names
 // holds "fail N" or "kill N". Each step counts N down, and at 0 the file becomes "fired STEP".
 // With "hold STEP", that step fires and then waits until the file is removed.
+// A step fails with EIO while the file FAULT.broken names it, and waits while FAULT.stalled does.
 func injectFault(step string) error {
 	path := os.Getenv("HEADROOM_FAULT")
+	if names(path+".broken", step) {
+		return unix.EIO
+	}
+	if names(path+".stalled", step) {
+		slog.Info("stalled at " + step)
+	}
+	for names(path+".stalled", step) {
+		time.Sleep(10 * time.Millisecond)
+	}
 	if order, _ := os.ReadFile(path); string(order) != "hold "+step {
 		return countDown(path, step)
 	}
@@ -26,6 +37,11 @@ func injectFault(step string) error {
 		time.Sleep(10 * time.Millisecond)
 	}
 	return nil
+}
+
+func names(path, step string) bool {
+	text, _ := os.ReadFile(path)
+	return string(text) == step
 }
 
 func countDown(path, step string) error {

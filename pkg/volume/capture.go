@@ -2,8 +2,7 @@ package volume
 
 import (
 	"context"
-	"errors"
-	"log/slog"
+	"fmt"
 	"os"
 	"slices"
 
@@ -71,20 +70,26 @@ func (v *volume) flush(use *use) error {
 	if !use.device.Exists() {
 		return nil
 	}
-	// A filesystem that has failed is still worth a snapshot.
-	if root, _ := v.stagedRoot(use); root != nil {
-		_, _ = unix.Syncfs(int(root.Fd())), root.Close()
-	}
 	device, err := os.Open(use.device.Path)
 	if err != nil {
 		return err
 	}
-	return errors.Join(device.Sync(), device.Close())
+	defer device.Close()
+	// A filesystem that has failed is still worth a snapshot.
+	if root, _ := v.stagedRoot(use); root != nil {
+		_, _ = unix.Syncfs(int(root.Fd())), root.Close()
+	} else if !v.IsBlock() && use.device.Claimed() {
+		// Another mount namespace has the filesystem. Only this request reaches it from here.
+		if err := unix.IoctlSetInt(int(device.Fd()), unix.BLKFLSBUF, 0); err != nil {
+			return fmt.Errorf("flush the filesystem on %s: %w", use.device.Path, err)
+		}
+	}
+	return device.Sync()
 }
 
 // captureSize returns the space that capture takes.
 func (v *volume) captureSize(plan backend.Volume) int64 {
-	if v.pool.Capturing() == backend.Leaning {
+	if v.source.capturing == backend.Leaning {
 		return backend.LeaningSize(v.Size, v.pool.Granule())
 	}
 	return plan.Size
@@ -93,7 +98,7 @@ func (v *volume) captureSize(plan backend.Volume) int64 {
 // capture makes a draft, in the same pool, of one point in time, in the cheapest sound way that the pool has.
 // The caller holds the lock of a volume, or is a reader of a snapshot.
 func (v *volume) capture(ctx context.Context, use *use, plan backend.Volume, purpose pool.Purpose, j *job) (draft backend.Draft, err error) {
-	if v.pool.Capturing() == backend.Copying {
+	if v.source.capturing == backend.Copying {
 		return v.copyWhole(ctx, use, plan, purpose, j)
 	}
 	err = v.pool.Take(ctx, v.captureSize(plan), purpose, func() error {
@@ -117,7 +122,9 @@ func (v *volume) captureForNew(ctx context.Context, plan backend.Volume, j *job)
 
 func (v *volume) copyWhole(ctx context.Context, use *use, plan backend.Volume, purpose pool.Purpose, j *job) (backend.Draft, error) {
 	live, err := v.isLive(use)
-	if err == nil && live && !v.IsBlock() {
+	// A filesystem that has failed cannot be frozen, and writes no more.
+	freezes := live && !v.IsBlock() && !v.hasFailed(use)
+	if err == nil && freezes {
 		err = v.checkFreezable(use)
 	}
 	if err != nil {
@@ -128,24 +135,11 @@ func (v *volume) copyWhole(ctx context.Context, use *use, plan backend.Volume, p
 			return err
 		}
 		switch {
-		case live && v.IsBlock():
-			return v.sendIfIdle(ctx, use.device, to)
-		case live:
+		case freezes:
 			return v.sendFrozen(ctx, use, to)
+		case live:
+			return v.sendIfIdle(ctx, use.device, to)
 		}
 		return v.sendStored(ctx, v.Key, to)
 	})
-}
-
-// settle leaves a copy's filesystem clean, so that it can later say which blocks are free. A damaged one stays as it is.
-func (v *volume) settle(path string) error {
-	if v.IsBlock() {
-		return nil
-	}
-	err := fs.Settle(v.filesystem, path)
-	if errors.Is(err, errs.Damaged) {
-		slog.Warn("the filesystem is damaged, and is copied as it is", "source", v.ID.String(), "reason", err)
-		return nil
-	}
-	return err
 }

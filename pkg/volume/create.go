@@ -28,6 +28,8 @@ type Request struct {
 	// Source, if set, is the volume or snapshot to copy. Elsewhere, if set, reaches it on another node.
 	Source    *ID
 	Elsewhere Opener
+	// Unwanted ends the copy from Source, unless the volume is finished.
+	Unwanted bool
 }
 
 func (r Request) source() string {

@@ -39,7 +39,9 @@ func (m *Manager) remove(ctx context.Context, id ID, with ...backend.Key) error 
 			return err
 		}
 		m.damage.Delete(id.Key)
-		m.refused.Delete(id.Key)
+		m.failedSnapshotFreezes.forget(id.Key)
+		m.failedCloneFreezes.forget(id.Key)
+		m.failedCopies.forget(id.Key)
 		return m.book.forget(id)
 	})
 }

@@ -39,9 +39,13 @@ func (v *volume) checkWorking(use *use) error {
 	return nil
 }
 
+func (v *volume) hasFailed(use *use) bool {
+	return !v.IsBlock() && use.staging != nil && errors.Is(v.checkWorking(use), errFailed)
+}
+
 // unmountIfFailed undoes a staging that has failed and that no pod uses.
 func (v *volume) unmountIfFailed(use *use, point string) error {
-	if use.staging == nil || use.staging.Path != point || len(use.targets) > 0 || !errors.Is(v.checkWorking(use), errFailed) {
+	if use.staging == nil || use.staging.Path != point || len(use.targets) > 0 || !v.hasFailed(use) {
 		return nil
 	}
 	slog.Warn("the filesystem has failed, and is mounted afresh", "volume", v.ID.String())

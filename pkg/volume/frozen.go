@@ -13,26 +13,30 @@ import (
 	"github.com/headroom-csi/headroom/pkg/watchdog"
 )
 
-const (
-	// restAfterRefusal keeps the sidecars' retries from freezing an application again and again, in vain.
-	restAfterRefusal = 10 * time.Minute
-	otherWays        = "stop its pods first, or keep it in an LVM pool or in a loop pool on xfs or btrfs"
-)
+const otherWays = "stop its pods first, or keep it in an LVM pool or in a thin loop pool on xfs or btrfs"
 
 func (v *volume) tooLargeToFreeze() error {
-	return errs.Precondition.Errorf("the volume is in use and pool %q has no reflinks, so copying it would hold its writes for more than the limit of %s: %s, or raise --freeze-limit",
+	return errs.Precondition.Errorf("the volume is in use and pool %q has no instant snapshots, so copying it would hold its writes for more than the limit of %s: %s, or raise --freeze-limit",
 		v.Pool, v.manager.freezer.Limit, otherWays)
 }
 
 func (v *volume) checkFreezable(use *use) error {
-	value, _ := v.manager.refused.Load(v.Key)
-	switch refused, _ := value.(time.Time); {
-	case use.staging == nil:
+	if use.staging == nil {
 		return errs.Precondition.Errorf("%s is mounted where the driver cannot freeze it: unmount it, or stage it again", use.device.Path)
-	case time.Since(refused) < restAfterRefusal:
-		return v.tooLargeToFreeze()
 	}
-	return nil
+	return v.source.failures.check(v.Key)
+}
+
+// noteFreezeOutcome passes on the outcome of a whole copy, and remembers it if that held the source's writes in vain.
+func (v *volume) noteFreezeOutcome(ctx context.Context, outcome error) error {
+	switch {
+	case !v.source.frozen:
+	case outcome == nil:
+		v.source.failures.forget(v.Key)
+	case ctx.Err() == nil && !errors.Is(outcome, errs.Unavailable):
+		v.source.failures.add(v.Key, outcome)
+	}
+	return outcome
 }
 
 // sendFrozen sends a staged filesystem while its writers are held.
@@ -42,22 +46,19 @@ func (v *volume) sendFrozen(ctx context.Context, use *use, to Receiver) error {
 		return errors.Join(err, notMountedAt(use.staging.Path))
 	}
 	defer root.Close()
+	v.source.frozen = true
 	paced := &paced{Receiver: to, start: time.Now(), limit: v.manager.freezer.Limit}
 	err = v.manager.freezer.While(ctx, root, use.device, func(ctx context.Context) error {
 		return v.pool.Read(ctx, v.Key, func(image blocks.Image) error {
-			usage, err := fs.Measure(root)
-			if err == nil && image.DataBytes() > usage.Bytes.Used+worthMapping && fs.MapsWhileFrozen(v.filesystem) {
-				err = fs.MarkUnused(root, image.Map)
-			}
-			if err != nil {
-				return err
+			if usage, err := fs.Measure(root); err == nil && image.DataBytes() > usage.Bytes.Used+worthMapping {
+				v.logUnmapped(ctx, fs.MarkUnusedWhileFrozen(v.filesystem, root, use.device, image))
 			}
 			return send(ctx, image, paced)
 		})
 	})
 	slog.InfoContext(ctx, "held a volume's writes for a copy", "volume", v.ID.String(), "duration", time.Since(paced.start))
 	if errors.Is(err, watchdog.ErrTooLong) {
-		v.manager.refused.Store(v.Key, time.Now())
+		v.source.failures.restLongest(v.Key, v.tooLargeToFreeze())
 		return v.tooLargeToFreeze()
 	}
 	return err
@@ -72,9 +73,9 @@ type paced struct {
 	done           atomic.Int64
 }
 
-func (p *paced) Expect(bytes int64) error {
-	p.total, p.copying = bytes, time.Now()
-	return p.Receiver.Expect(bytes)
+func (p *paced) Expect(estimate blocks.Estimate) error {
+	p.total, p.copying = estimate.Read, time.Now()
+	return p.Receiver.Expect(estimate)
 }
 
 func (p *paced) Take(piece blocks.Piece) error {

@@ -13,11 +13,11 @@ import (
 
 var errWritten = errors.New("it was written to meanwhile")
 
-// sendIfIdle sends a block volume that is in use, whose writer nothing can hold. It fails unless the kernel counted no write meanwhile.
+// sendIfIdle sends a volume that is in use, and whose writer nothing can hold. It fails unless the kernel counted no write meanwhile.
 func (v *volume) sendIfIdle(ctx context.Context, device sys.Device, to Receiver) error {
 	before, err := device.Writes()
 	if err != nil {
-		return errs.Precondition.Errorf("the volume is raw block and in use, and %w, or %s", err, otherWays)
+		return errs.Precondition.Errorf("the volume is in use and cannot be frozen, and %w, or %s", err, otherWays)
 	}
 	watched := unwritten{to, device, before.Sectors}
 	err = sys.Step("copy while idle", func() error { return v.sendStored(ctx, v.Key, watched) })
@@ -25,7 +25,7 @@ func (v *volume) sendIfIdle(ctx context.Context, device sys.Device, to Receiver)
 		err = watched.prove()
 	}
 	if errors.Is(err, errWritten) {
-		return errs.Precondition.Errorf("the volume is raw block and is being written to, and pool %q has no reflinks, so a copy would be torn: %s", v.Pool, otherWays)
+		return errs.Precondition.Errorf("the volume cannot be frozen and is being written to, and pool %q has no instant snapshots, so a copy would be torn: %s", v.Pool, otherWays)
 	}
 	return err
 }

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
-	"github.com/headroom-csi/headroom/pkg/blocks"
 	"github.com/headroom-csi/headroom/pkg/errs"
 )
 
@@ -55,15 +54,15 @@ var (
 )
 
 // join returns the job that is making key, and starts one if there is none.
-func (m *Manager) join(key backend.Key, about Copy, work func(context.Context, *job) error) (*job, error) {
+func (m *Manager) join(key backend.Key, about Copy, work func(context.Context, *job) error) (_ *job, started bool, _ error) {
 	m.jobs.mu.Lock()
 	defer m.jobs.mu.Unlock()
 	if running := m.jobs.byKey[key]; running != nil {
-		return running, checkSource(running.about.Source, about.Source)
+		return running, false, checkSource(running.about.Source, about.Source)
 	}
 	unlock, err := m.lock(key)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(m.jobs.lifetime))
 	stopWatching := context.AfterFunc(m.jobs.lifetime, func() { cancel(errStopping) })
@@ -83,15 +82,13 @@ func (m *Manager) join(key backend.Key, about Copy, work func(context.Context, *
 		unlock()
 		close(j.ended)
 	}()
-	return j, nil
+	return j, true, nil
 }
 
 // await waits for the job to end or to reach a milestone. It answers before ctx ends, so that the caller hears how far it is.
 func (j *job) await(ctx context.Context, milestone <-chan struct{}) error {
-	var late <-chan time.Time
-	if deadline, ok := ctx.Deadline(); ok {
-		late = time.After(time.Until(deadline) * 19 / 20)
-	}
+	ctx, cancel := inTimeToAnswer(ctx)
+	defer cancel()
 	select {
 	case <-j.ended:
 		select {
@@ -102,17 +99,28 @@ func (j *job) await(ctx context.Context, milestone <-chan struct{}) error {
 		}
 	case <-milestone:
 		return nil
-	case <-late:
 	case <-ctx.Done():
 	}
 	return errs.Busy.Errorf("it is %d%% copied, and that goes on: ask again", j.progress().Percent())
 }
 
+// inTimeToAnswer ends a little before ctx does.
+func inTimeToAnswer(ctx context.Context) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		return context.WithTimeout(ctx, time.Until(deadline)*19/20)
+	}
+	return context.WithCancel(ctx)
+}
+
+func (m *Manager) jobFor(key backend.Key) *job {
+	m.jobs.mu.Lock()
+	defer m.jobs.mu.Unlock()
+	return m.jobs.byKey[key]
+}
+
 // stop ends the job that is making key, if there is one.
 func (m *Manager) stop(ctx context.Context, key backend.Key) error {
-	m.jobs.mu.Lock()
-	j := m.jobs.byKey[key]
-	m.jobs.mu.Unlock()
+	j := m.jobFor(key)
 	if j == nil {
 		return nil
 	}
@@ -155,22 +163,4 @@ func (j *job) progress() Copy {
 	progress := j.about
 	progress.Done, progress.Total = j.done.Load(), j.total.Load()
 	return progress
-}
-
-// counted is a Receiver that keeps a job's progress.
-type counted struct {
-	sink blocks.Sink
-	job  *job
-}
-
-func (c counted) Expect(bytes int64) error {
-	c.job.total.Store(bytes)
-	return nil
-}
-
-func (c counted) Take(piece blocks.Piece) error {
-	if !piece.Hole {
-		defer c.job.done.Add(piece.Length)
-	}
-	return c.sink.Take(piece)
 }

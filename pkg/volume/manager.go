@@ -28,15 +28,18 @@ type Manager struct {
 	busy sync.Map
 	// damage maps the backend.Key of a volume that could not be mounted to the reason.
 	damage sync.Map
-	// refused maps the backend.Key of a volume that was too large to copy under a freeze to the time of that.
-	refused sync.Map
 	// resizing and awaitingThaw hold, as keys, each backend.Key whose filesystem the kernel is growing, or is to grow after a thaw.
 	resizing, awaitingThaw sync.Map
 	checks                 nodeChecks
 	freezer                watchdog.Freezer
 	jobs                   jobs
 	readers                readers
-	changed                atomic.Pointer[func(backend.Key)]
+	slots                  slots
+	// These are apart, so that a clone that keeps failing stops no backup.
+	failedSnapshotFreezes, failedCloneFreezes failedFreezes
+	failedCopies                              failedCopies
+	volumeIDs, snapshotIDs                    listing
+	changed                                   atomic.Pointer[func(backend.Key)]
 }
 
 // Info describes a volume.
@@ -56,6 +59,8 @@ type volume struct {
 	pool    *pool.Pool
 	// filesystem is nil for a block volume, whose content is never looked at.
 	filesystem fs.Type
+	// source is set for a volume or a snapshot that is about to be copied.
+	source sourceState
 }
 
 // Node returns the node's name.

@@ -40,8 +40,8 @@ func (s Shape) Least() int64 {
 
 // Receiver takes the bytes of a copy.
 type Receiver interface {
-	// Expect is told first how many bytes will be read.
-	Expect(bytes int64) error
+	// Expect is called first.
+	Expect(blocks.Estimate) error
 	// Take may be called for several pieces at once.
 	Take(blocks.Piece) error
 }
@@ -96,7 +96,8 @@ func (m *Manager) Open(id ID) Opener {
 		if err != nil {
 			return err
 		}
-		return use(v)
+		v.source.failures = &m.failedCloneFreezes
+		return v.noteFreezeOutcome(ctx, use(v))
 	}
 }
 
@@ -108,7 +109,33 @@ func (m *Manager) findSource(ctx context.Context, id ID) (*volume, error) {
 	if err != nil {
 		return nil, ofSource(id, err)
 	}
+	v.source.capturing = v.pool.Capturing()
+	if use, err := m.useOf(id); err == nil {
+		v.examineSource(use)
+	}
 	return v, nil
+}
+
+// sourceState is what is known of a source beyond its record.
+type sourceState struct {
+	capturing backend.Capturing
+	// staged and sound, which says that its filesystem was mounted and had no errors, are as it was found.
+	staged, sound bool
+	// frozen says that this copy has held its writes, and failures is where that is remembered if it was in vain.
+	frozen   bool
+	failures *failedFreezes
+}
+
+func (v *volume) examineSource(use *use) {
+	v.source.staged = use.staging != nil
+	// LVM takes a snapshot only of a filesystem that it can freeze.
+	if v.hasFailed(use) {
+		v.source.capturing = backend.Copying
+	} else if root, _ := v.stagedRoot(use); root != nil {
+		defer root.Close()
+		state, err := fs.Examine(v.filesystem, root, use.device)
+		v.source.sound = err == nil && !state.HasErrors && !state.Usage.ReadOnly
+	}
 }
 
 // learnSectorSize asks the device of a block volume, whose content may depend on it.
@@ -128,28 +155,36 @@ func (v *volume) Shape() Shape {
 	return Shape{Content: v.Content, Size: v.Size, Granule: max(v.Granule, v.pool.Granule()), SectorSize: v.SectorSize}
 }
 
-// Send implements Origin. A volume is read through a temporary capture where one fits, which leaves it free for its pods.
+// Send implements Origin.
 func (v *volume) Send(ctx context.Context, to Receiver) error {
-	if v.ID.Snapshot {
-		return v.sendStored(ctx, v.Key, to)
-	}
+	return inSlot(ctx, v.manager.slots.sends, func() error {
+		if v.ID.Snapshot {
+			return v.sendStored(ctx, v.Key, to)
+		}
+		return v.sendVolume(ctx, to)
+	})
+}
+
+// sendVolume reads a stopped volume where it is, which takes no space, and one in use through a temporary capture.
+func (v *volume) sendVolume(ctx context.Context, to Receiver) error {
 	plan := v.planCopy(KeyOf(rand.Text()))
-	// A wait for space must not keep the source locked. A lack of it is dealt with below.
-	_ = v.pool.Await(ctx, v.captureSize(plan), pool.ForGrowth)
+	if v.source.staged {
+		// A wait for space must not keep the source locked. A lack of it is dealt with below.
+		_ = v.pool.Await(ctx, v.captureSize(plan), pool.ForNewVolume)
+	}
 	var held backend.Draft
 	err := v.whileUnchanged(func(use *use) error {
 		live, err := v.isLive(use)
 		if err != nil {
 			return err
 		}
-		room, _ := v.pool.Room(pool.ForGrowth)
-		if !live && (v.pool.Capturing() == backend.Copying || room < v.captureSize(plan)) {
+		if !live {
 			if err := v.flush(use); err != nil {
 				return err
 			}
 			return v.sendStored(ctx, v.Key, to)
 		}
-		held, err = v.capture(ctx, use, plan, pool.ForGrowth, new(job))
+		held, err = v.capture(ctx, use, plan, pool.ForNewVolume, new(job))
 		if errors.Is(err, errs.NoSpace) {
 			return errs.Precondition.Errorf("its source is in use, and pool %q on node %q has no room for a temporary copy of it: stop the source's pods, or add space",
 				v.Pool, v.manager.node)
@@ -180,20 +215,28 @@ func (v *volume) clearAway(key backend.Key) {
 // sendStored sends what the pool stores under key, which has this volume's content and does not change.
 func (v *volume) sendStored(ctx context.Context, key backend.Key, to Receiver) error {
 	return v.pool.Read(ctx, key, func(image blocks.Image) error {
-		// Asking the filesystem takes a mount, which is longer than reading a little more.
-		if !v.IsBlock() && image.DataBytes() > worthMapping {
-			if err := fs.MarkUnusedAtRest(v.filesystem, image); err != nil {
-				slog.InfoContext(ctx, "the filesystem cannot say which blocks are free, so those are copied too", "source", v.ID.String(), "reason", err)
-			}
-		}
+		v.markUnusedAtRest(ctx, image)
 		return send(ctx, image, to)
 	})
+}
+
+func (v *volume) markUnusedAtRest(ctx context.Context, image blocks.Image) {
+	// Asking the filesystem takes a mount, which is longer than reading a little more.
+	if !v.IsBlock() && image.DataBytes() > worthMapping {
+		v.logUnmapped(ctx, fs.MarkUnusedAtRest(v.filesystem, image))
+	}
+}
+
+func (v *volume) logUnmapped(ctx context.Context, reason error) {
+	if reason != nil {
+		slog.InfoContext(ctx, "the filesystem cannot say which blocks are free, so those are copied too", "source", v.ID.String(), "reason", reason)
+	}
 }
 
 const worthMapping = 128 * size.MiB
 
 func send(ctx context.Context, image blocks.Image, to Receiver) error {
-	if err := to.Expect(image.DataBytes()); err != nil {
+	if err := to.Expect(image.Estimate()); err != nil {
 		return err
 	}
 	return image.Each(ctx, to.Take)

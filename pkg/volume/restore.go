@@ -25,7 +25,38 @@ func checkSource(stored, requested string) error {
 
 // createCopy is Create for a request that has a source. The copy outlives the call, and a repeat joins the wait.
 func (m *Manager) createCopy(ctx context.Context, key backend.Key, request Request) (Info, error) {
-	j, err := m.join(key, Copy{Name: request.Name, Claim: request.Claim, Source: request.source()}, func(ctx context.Context, j *job) (err error) {
+	if request.Unwanted {
+		if err := m.stop(ctx, key); err != nil {
+			return Info{}, err
+		}
+		if m.poolWith(key) == nil {
+			return Info{}, errs.Precondition.Errorf("its claim was deleted, so its copy has been given up")
+		}
+	}
+	j, err := m.joinCopy(ctx, key, request)
+	if err == nil {
+		err = j.await(ctx, nil)
+	}
+	if err != nil {
+		return Info{}, err
+	}
+	return j.made, j.made.checkSuits(request)
+}
+
+// joinCopy waits for its turn within the call, since the way to a source on another node ends with that.
+func (m *Manager) joinCopy(ctx context.Context, key backend.Key, request Request) (*job, error) {
+	leaveSlot := func() {}
+	if m.jobFor(key) == nil && m.poolWith(key) == nil {
+		waiting, cancel := inTimeToAnswer(ctx)
+		defer cancel()
+		if m.slots.volumes.Acquire(waiting, 1) != nil {
+			return nil, errs.Busy.Errorf("the node is making %d other copies, and this one waits for its turn: ask again", copiesAtOnce)
+		}
+		leaveSlot = func() { m.slots.volumes.Release(1) }
+	}
+	about := Copy{Name: request.Name, Claim: request.Claim, Source: request.source()}
+	j, started, err := m.join(key, about, func(ctx context.Context, j *job) (err error) {
+		defer leaveSlot()
 		j.made, err = m.findOrMake(key, request, func(p *pool.Pool) (stored backend.Volume, err error) {
 			err = m.opener(request)(ctx, func(origin Origin) (err error) {
 				stored, err = restore(ctx, p, request, origin, j)
@@ -35,13 +66,10 @@ func (m *Manager) createCopy(ctx context.Context, key backend.Key, request Reque
 		})
 		return err
 	})
-	if err == nil {
-		err = j.await(ctx, nil)
+	if !started {
+		leaveSlot()
 	}
-	if err != nil {
-		return Info{}, err
-	}
-	return j.made, j.made.checkSuits(request)
+	return j, err
 }
 
 func (m *Manager) opener(request Request) Opener {
@@ -80,12 +108,12 @@ func restore(ctx context.Context, p *pool.Pool, request Request, origin Origin, 
 	if err != nil {
 		return plan, explainShortage(err, p, plan.Size, 0, origin.Shape().Size)
 	}
-	return plan, commit(ctx, draft, func() error { return growCopy(plan, draft) })
+	return plan, commit(ctx, draft, func() error { return finishCopy(ctx, p, plan, origin, draft) })
 }
 
 // draftOf returns a draft that holds the origin's bytes.
 func draftOf(ctx context.Context, p *pool.Pool, plan backend.Volume, origin Origin, j *job) (backend.Draft, error) {
-	if v, local := origin.(*volume); local && v.pool == p && p.Capturing() != backend.Leaning {
+	if v, local := origin.(*volume); local && v.pool == p && v.source.capturing != backend.Leaning {
 		if v.ID.Snapshot {
 			return v.capture(ctx, new(use), plan, pool.ForNewVolume, j)
 		}
@@ -98,8 +126,8 @@ func draftOf(ctx context.Context, p *pool.Pool, plan backend.Volume, origin Orig
 	return filledDraft(ctx, p, plan, pool.ForNewVolume, j, func(to Receiver) error { return origin.Send(ctx, to) })
 }
 
-// growCopy makes the filesystem fill the draft. One that cannot grow is still handed over, and staging tries again.
-func growCopy(plan backend.Volume, draft backend.Draft) error {
+// finishCopy makes the filesystem fill the draft. One that cannot grow is still handed over, and staging tries again.
+func finishCopy(ctx context.Context, p *pool.Pool, plan backend.Volume, origin Origin, draft backend.Draft) error {
 	if plan.Content == backend.Block {
 		return nil
 	}
@@ -107,9 +135,15 @@ func growCopy(plan backend.Volume, draft backend.Draft) error {
 	if err != nil {
 		return err
 	}
-	if err = fs.GrowCopy(filesystem, draft.Path()); errors.Is(err, errs.Damaged) || errors.Is(err, errs.Precondition) {
+	source, local := origin.(*volume)
+	if err := fs.GrowCopy(filesystem, draft.Path()); errors.Is(err, errs.Precondition) {
 		slog.Warn("the copy's filesystem keeps its source's size for now", "name", plan.Name, "reason", err)
-		return nil
+	} else if err != nil {
+		return acceptIfInherited(ctx, err, draft, local && source.source.sound)
 	}
-	return err
+	// A snapshot has had this done already.
+	if local && source.pool == p && !source.ID.Snapshot {
+		return source.dropUnused(ctx, plan.Key, draft)
+	}
+	return nil
 }

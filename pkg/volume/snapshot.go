@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"time"
 
@@ -24,7 +25,13 @@ type SnapshotRequest struct {
 }
 
 // TakeSnapshot returns the snapshot of that name, once its point in time is fixed.
+//
+// A failure after that answers the next call, and the call after it copies again. So the
+// caller learns both the cause and the id, without which it could not delete the snapshot.
 func (m *Manager) TakeSnapshot(ctx context.Context, request SnapshotRequest) (Snapshot, error) {
+	if err := m.failedCopies.report(SnapshotKeyOf(request.Name)); err != nil {
+		return Snapshot{}, err
+	}
 	j, err := m.joinSnapshot(request)
 	if err == nil {
 		err = j.await(ctx, j.fixed)
@@ -34,12 +41,7 @@ func (m *Manager) TakeSnapshot(ctx context.Context, request SnapshotRequest) (Sn
 	}
 	select {
 	case <-j.ended:
-		err = j.err
 	case <-time.After(readyWait):
-	}
-	// After any other failure the point in time is safe: the caller must learn the id, and its next call copies again.
-	if errors.Is(err, errs.Damaged) {
-		return Snapshot{}, err
 	}
 	return m.GetSnapshot(j.made.ID)
 }
@@ -50,7 +52,7 @@ func (m *Manager) snapshotID(p *pool.Pool, key backend.Key) ID {
 
 func (m *Manager) joinSnapshot(request SnapshotRequest) (*job, error) {
 	key := SnapshotKeyOf(request.Name)
-	return m.join(key, Copy{Name: request.Name, Claim: request.Claim, Source: request.Source.String(), Snapshot: true}, func(ctx context.Context, j *job) error {
+	j, _, err := m.join(key, Copy{Name: request.Name, Claim: request.Claim, Source: request.Source.String(), Snapshot: true}, func(ctx context.Context, j *job) error {
 		p, err := m.pools.WithID(request.Source.Pool)
 		if p = cmp.Or(m.poolWith(key), m.poolWith(pendingKey(key)), p); p == nil {
 			return err
@@ -66,6 +68,7 @@ func (m *Manager) joinSnapshot(request SnapshotRequest) (*job, error) {
 		j.fix()
 		return m.finishSnapshot(ctx, p, key, nil, j)
 	})
+	return j, err
 }
 
 func (m *Manager) takeSnapshot(ctx context.Context, request SnapshotRequest, j *job) error {
@@ -73,17 +76,26 @@ func (m *Manager) takeSnapshot(ctx context.Context, request SnapshotRequest, j *
 	if err != nil {
 		return err
 	}
+	v.source.failures = &m.failedSnapshotFreezes
 	plan := v.planCopy(j.made.ID.Key)
-	plan.Role, plan.Name, plan.Claim, plan.Taken = backend.Snapshot, request.Name, request.Claim, time.Now().UnixNano()
-	if v.pool.Capturing() == backend.Leaning {
-		err = v.snapshotByLeaning(ctx, plan, j)
+	plan.Role, plan.Name, plan.Claim = backend.Snapshot, request.Name, request.Claim
+	take := func() error {
+		plan.Taken = time.Now().UnixNano()
+		if v.source.capturing == backend.Leaning {
+			return v.snapshotByLeaning(ctx, plan, j)
+		}
+		return v.snapshotDirectly(ctx, plan, j)
+	}
+	// The other ways fix their point in time at once, however many copies run.
+	if v.source.capturing == backend.Copying {
+		err = inSlot(ctx, m.slots.snapshots, take)
 	} else {
-		err = v.snapshotDirectly(ctx, plan, j)
+		err = take()
 	}
 	if err == nil {
 		slog.InfoContext(ctx, "took snapshot", "snapshot", j.made.ID.String(), "name", plan.Name, "source", plan.Source, "duration", time.Since(time.Unix(0, plan.Taken)))
 	}
-	return err
+	return v.noteFreezeOutcome(ctx, err)
 }
 
 // awaitRoom comes before the source's lock, so that a wait for space keeps nothing from the source.
@@ -104,7 +116,7 @@ func (v *volume) snapshotDirectly(ctx context.Context, plan backend.Volume, j *j
 	if err != nil {
 		return err
 	}
-	return commit(ctx, draft, func() error { return v.settle(draft.Path()) })
+	return commit(ctx, draft, func() error { return v.finishSnapshotDraft(ctx, plan.Key, draft) })
 }
 
 // snapshotByLeaning stores the point in time as a pending entry, which survives a crash, and then copies that out.
@@ -140,15 +152,21 @@ func (v *volume) snapshotByLeaning(ctx context.Context, plan backend.Volume, j *
 func (m *Manager) finishSnapshot(ctx context.Context, p *pool.Pool, key backend.Key, draft backend.Draft, j *job) error {
 	stored, err := p.Lookup(pendingKey(key))
 	if errors.Is(err, errs.NotFound) {
+		m.failedCopies.forget(key)
 		return nil
 	}
 	if err == nil && stored.Leans && !p.Has(key) {
 		err = m.describe(p, stored).copyOut(ctx, key, draft, j)
 	}
-	if err != nil {
-		return err
+	if err == nil {
+		err = p.Delete(ctx, stored.Key)
 	}
-	return p.Delete(ctx, stored.Key)
+	if err == nil {
+		m.failedCopies.forget(key)
+	} else if ctx.Err() == nil {
+		m.failedCopies.add(key, fmt.Errorf("its point in time is fixed, but its copy failed and will be tried again: %w", err))
+	}
+	return err
 }
 
 func (v *volume) copyOut(ctx context.Context, key backend.Key, draft backend.Draft, j *job) (err error) {
@@ -168,7 +186,9 @@ func (v *volume) copyOut(ctx context.Context, key backend.Key, draft backend.Dra
 		if err != nil {
 			return err
 		}
-		return fillDraft(draft, j, func(to Receiver) error { return v.sendStored(ctx, v.Key, to) })
+		return inSlot(ctx, v.manager.slots.snapshots, func() error {
+			return fillDraft(v.pool, draft, j, func(to Receiver) error { return v.sendStored(ctx, v.Key, to) })
+		})
 	})
 }
 
@@ -179,7 +199,7 @@ func (m *Manager) resumeSnapshots(p *pool.Pool, stored []backend.Volume) {
 			continue
 		}
 		key := SnapshotKeyOf(one.Name)
-		_, _ = m.join(key, Copy{Name: one.Name, Claim: one.Claim, Source: one.Source, Snapshot: true}, func(ctx context.Context, j *job) error {
+		_, _, _ = m.join(key, Copy{Name: one.Name, Claim: one.Claim, Source: one.Source, Snapshot: true}, func(ctx context.Context, j *job) error {
 			j.made.ID = m.snapshotID(p, key)
 			if one.Leans || p.Has(key) {
 				j.fix()

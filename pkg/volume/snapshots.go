@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -50,6 +51,7 @@ func (m *Manager) Snapshots() (snapshots []Snapshot, err error) {
 			info.ID.Key = SnapshotKeyOf(info.Name)
 		}
 		if snapshot, err := m.GetSnapshot(info.ID); err == nil {
+			snapshot.Problem = cmp.Or(snapshot.Problem, m.failedCopies.last(info.ID.Key))
 			snapshots = append(snapshots, snapshot)
 		} else if !errors.Is(err, errs.NotFound) {
 			return nil, err

@@ -55,7 +55,7 @@ func Start(ctx context.Context, config Config) (*Manager, error) {
 	}
 	m := &Manager{
 		node: config.Node, book: book, freezer: watchdog.Freezer{StateDir: config.StateDir, Limit: config.FreezeLimit},
-		jobs: jobs{lifetime: ctx, byKey: map[backend.Key]*job{}}, readers: readers{counts: map[backend.Key]int{}},
+		jobs: jobs{lifetime: ctx, byKey: map[backend.Key]*job{}}, readers: readers{counts: map[backend.Key]int{}}, slots: newSlots(),
 	}
 	m.checks.node = config.CheckNode
 	m.pools = pool.Start(ctx, config.Pools, func(ctx context.Context, spec pool.Spec) (*pool.Pool, error) {

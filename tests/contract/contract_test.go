@@ -18,7 +18,7 @@ import (
 func TestMain(m *testing.M) { lab.Main(m) }
 
 func TestContract(t *testing.T) {
-	for _, kind := range rig.Kinds {
+	for _, kind := range append([]rig.Kind{rig.ThinFreezeLoop, rig.ThickOnBtrfs}, rig.Kinds...) {
 		lab.Run(t, kind.Name, kind.Need(), func(t *testing.T) {
 			specs, err := pool.ParseSpecs([]string{kind.NewPool(t, backendtest.PoolSize).Settings}, size.Amount{})
 			require.NoError(t, err)

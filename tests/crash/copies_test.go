@@ -1,8 +1,10 @@
 package crash
 
 import (
+	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -121,4 +123,52 @@ func (s *sweep) interruptCopy(c copying, how interruption, step int) (name strin
 	rig.Eventually(s, "all space is back", func() bool { return s.d.Capacity("default") == sweepPool-2*s.v.Size })
 	require.Len(s, s.d.Pool.Stored(s), 2)
 	return name, fired
+}
+
+// TestSweepOfGrowthUnderASnapshot interrupts the growth of a thick volume whose snapshot has yet to be copied out.
+func TestSweepOfGrowthUnderASnapshot(t *testing.T) {
+	ways := interruptions
+	if testing.Short() {
+		ways = []interruption{{mode: "kill", restart: true}}
+	}
+	lab.Run(t, rig.ThickLVM.Name, lab.LVM|lab.Ext4Growth, func(t *testing.T) {
+		t.Parallel()
+		s := newSweep(t, rig.ThickLVM, rig.Ext4)
+		s.reach(published)
+		require.NoError(t, os.WriteFile(s.stalledFile(), []byte("copy"), 0o600))
+		snapshot, first := s.v.PlanSnapshot(), s.v.Size
+		require.NoError(t, snapshot.Take())
+		writer := rig.StartWriter(t, s.v.Target+"/more")
+		points := everyPoint(s, "grow under a snapshot", ways, func(how interruption, step int) (string, bool) {
+			rig.Eventually(t, "the copy is under way", func() bool { return strings.Contains(s.d.Log(), "stalled at copy") })
+			s.v.Size += growthStep
+			require.NoError(t, os.WriteFile(s.faultFile(), fmt.Append(nil, how.mode, " ", step), 0o600))
+			err := expand(0)(s.v)
+			name, fired := s.disarm()
+			require.True(t, err == nil || fired, "%v", err)
+			if how.restart {
+				s.d.Restart()
+			}
+			if how.opposite {
+				require.NoError(t, expand(growthStep)(s.v))
+			}
+			require.NoError(t, expand(0)(s.v))
+			s.v.RequireSeen()
+			writer.Advance()
+			return name, fired
+		})
+		t.Logf("swept %d points", points)
+		rig.RequireRecords(t, s.v.Target+"/more", writer.Stop())
+
+		require.False(t, snapshot.Listed().GetReadyToUse())
+		require.NoError(t, os.Remove(s.stalledFile()))
+		require.NoError(t, snapshot.Finish())
+		restored := snapshot.PlanRestore(first).Made()
+		restored.Fsck()
+		rig.RequireRecords(t, restored.Mount().DataPath(), s.records)
+		require.NoFileExists(t, restored.Target+"/more")
+		restored.Unmount()
+		require.NoError(t, errors.Join(restored.Delete(), snapshot.Delete()))
+		s.check(true)
+	})
 }

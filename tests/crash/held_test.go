@@ -170,9 +170,10 @@ func TestThickSnapshotIsCopiedInTheBackground(t *testing.T) {
 		require.False(t, snapshot.Listed().GetReadyToUse())
 		taken := snapshot.Last.GetCreationTime().AsTime()
 
-		_, err := s.v.Expand(2 * s.v.Size)
-		rig.RequireCode(t, err, codes.Aborted, "being copied")
 		rig.RequireCode(t, snapshot.PlanRestore(s.v.Size).Create(), codes.Aborted, "not ready")
+		first := s.v.Size
+		s.v.Grow(3 * first)
+		s.v.RequireSeen()
 		require.NoError(t, os.WriteFile(s.v.Target, bytes.Repeat([]byte{1}, int(s.v.Size)), 0))
 		s.reach(created)
 		rig.RequireCode(t, s.v.Delete(), codes.Aborted, "being copied")
@@ -184,7 +185,7 @@ func TestThickSnapshotIsCopiedInTheBackground(t *testing.T) {
 		rig.Eventually(t, "it goes on unasked", func() bool { return snapshot.Listed().GetReadyToUse() })
 		require.Equal(t, taken, snapshot.Listed().GetCreationTime().AsTime())
 		rig.RequireRecords(t, s.d.Pool.PathOf(snapshot.ID), s.records)
-		s.v.Grow(2 * s.v.Size)
+		require.Equal(t, first, rig.Length(t, s.d.Pool.PathOf(snapshot.ID)))
 
 		require.NoError(t, <-s.holdAt("copy", halfWay.Take))
 		time.AfterFunc(time.Second, func() { _ = os.Remove(s.faultFile()) })

@@ -85,12 +85,21 @@ func filesUnder(dir string) map[loop.Backing]bool {
 
 // Release removes the mounts under dir and the devices that rest on its files, and nothing else.
 func Release(dir string) error {
+	// A file on btrfs does not name its disk, so the devices on such files can be found only while that is mounted.
+	var onBtrfs []sys.Device
+	mounts, _ := mountinfo.GetMounts(mountinfo.PrefixFilter(dir))
+	for _, mount := range mounts {
+		if mount.FSType == "btrfs" {
+			found, _ := Devices(mount.Mountpoint)
+			onBtrfs = append(onBtrfs, found...)
+		}
+	}
 	points, err := Mounted(dir)
 	for _, point := range points {
 		err = errors.Join(err, unix.Unmount(point, unix.MNT_DETACH))
 	}
 	devices, scanErr := Devices(dir)
-	for _, device := range devices {
+	for _, device := range append(onBtrfs, devices...) {
 		err = errors.Join(err, remove(device))
 	}
 	loop.AwaitRemovals()

@@ -42,10 +42,17 @@ var (
 
 	FreezeLoop     = Kind{Name: "thick-loop-on-ext4", Host: Ext4}
 	ThinFreezeLoop = Kind{Name: "thin-loop-on-ext4", Thin: true, Host: Ext4}
-	ReflinkLoop    = Kind{Name: "thick-loop-on-xfs", Host: XFS}
+	ReflinkLoop    = Kind{Name: "thin-loop-on-xfs", Thin: true, Host: XFS}
 	// CopyKinds has a kind for each way of taking a snapshot.
 	CopyKinds = []Kind{FreezeLoop, ThinFreezeLoop, ReflinkLoop, ThickLVM, ThinLVM}
+
+	// These could use reflinks, and must not.
+	ThickOnXFS   = Kind{Name: "thick-loop-on-xfs", Host: XFS}
+	ThickOnBtrfs = Kind{Name: "thick-loop-on-btrfs", Host: Btrfs}
 )
+
+// Btrfs is only ever a host.
+const Btrfs = "btrfs"
 
 // What a volume can hold.
 const (
@@ -68,7 +75,9 @@ func (k Kind) Need(contents ...string) (need lab.Need) {
 }
 
 // CopiesLive reports whether a volume of that content can be copied while it is published.
-func (k Kind) CopiesLive(content string) bool { return k.Host != Ext4 || content != Block }
+func (k Kind) CopiesLive(content string) bool {
+	return content != Block || k.LVM || k.Thin && k.Host != Ext4
+}
 
 // Must turns a call's results into its value: Must(call())(t).
 func Must[V any](value V, err error) func(T) V {

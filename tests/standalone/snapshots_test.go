@@ -1,15 +1,11 @@
 package standalone
 
 import (
-	"bytes"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
 	"github.com/headroom-csi/headroom/tests/lab"
@@ -163,36 +159,6 @@ func TestTinyClaimRestoresIntoItsOwnSize(t *testing.T) {
 	})
 }
 
-func TestSourceCanOverwriteEveryBlockInAFullPool(t *testing.T) {
-	for _, host := range []string{"xfs", "btrfs"} {
-		for _, kind := range []rig.Kind{rig.ThickLoop, rig.ThinLoop} {
-			if testing.Short() && (kind.Thin || host == "btrfs") {
-				continue
-			}
-			lab.Run(t, kind.Name+" on "+host, 0, func(t *testing.T) {
-				d := rig.Start(t, kind.LoopPool(rig.HostFilesystem(t, host, gib), "reserve=32Mi,growth-reserve=0"))
-				source := d.Create(rig.Block, 200*mib).Mount()
-				rig.WriteRecords(t, source.Target, 200<<8)
-				snapshot := source.Snapshot()
-				// The margin is for the blocks that are being rewritten at this moment.
-				filler := d.Create(rig.Block, d.Capacity("default")-16*mib).Mount()
-				for _, v := range []*rig.Volume{filler, source} {
-					file, err := os.OpenFile(v.Target, os.O_WRONLY|os.O_SYNC, 0)
-					require.NoError(t, err)
-					_, err = file.Write(bytes.Repeat([]byte{1}, int(v.Size)))
-					require.NoError(t, err)
-					require.NoError(t, file.Close())
-					v.Unmount()
-				}
-				image := d.Pool.PathOf(snapshot.ID)
-				rig.Eventually(t, "the snapshot has its own blocks", func() bool { return unix.Access(filepath.Dir(image)+"/shared", unix.F_OK) != nil })
-				require.NotContains(t, rig.Run(t, "filefrag", "-v", image), "shared")
-				rig.RequireRecords(t, image, 200<<8)
-			})
-		}
-	}
-}
-
 // A filesystem whose journal was never replayed calls blocks free that are not.
 func TestCrashedFilesystemIsCopiedWhole(t *testing.T) {
 	for _, filesystem := range []string{rig.Ext4, rig.XFS} {
@@ -207,27 +173,6 @@ func TestCrashedFilesystemIsCopiedWhole(t *testing.T) {
 			require.Contains(t, d.Log(), "cannot say which blocks are free")
 			clone.Fsck()
 			rig.RequireRecords(t, clone.Mount().DataPath(), count)
-		})
-	}
-}
-
-func TestFreeBlocksAreNotCopied(t *testing.T) {
-	for _, filesystem := range []string{rig.Ext4, rig.XFS} {
-		lab.Run(t, filesystem, 0, func(t *testing.T) {
-			d := rig.Start(t, rig.ThinFreezeLoop.NewPool(t, 4*gib))
-			source := d.Create(filesystem, gib).Mount()
-			rig.WriteRecords(t, source.Target+"/old", 256<<8)
-			rig.WriteRecords(t, source.DataPath(), 1000)
-			require.NoError(t, os.Remove(source.Target+"/old"))
-			live := source.PlanClone(gib).Made()
-			source.Unmount()
-			for _, clone := range []*rig.Volume{live, source.PlanClone(gib).Made()} {
-				var stat unix.Stat_t
-				require.NoError(t, unix.Stat(clone.Path(), &stat))
-				require.Less(t, stat.Blocks*512, 100*mib)
-				clone.Fsck()
-				rig.RequireRecords(t, clone.Mount().DataPath(), 1000)
-			}
 		})
 	}
 }

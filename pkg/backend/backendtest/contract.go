@@ -49,6 +49,8 @@ func Run(t *testing.T, open Opener) {
 		{"growth", s.growth},
 		{"no delete while open", s.noDeleteWhileOpen},
 		{"no old data", s.noOldData},
+		{"reading", s.reading},
+		{"capturing", s.capturing},
 		{"concurrent volumes", s.concurrent},
 	} {
 		t.Run(c.name, func(t *testing.T) {

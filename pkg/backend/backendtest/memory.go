@@ -41,6 +41,7 @@ type memoryDraft struct {
 
 func (memoryDraft) Path() string                   { return "" }
 func (memoryDraft) Zeroed() bool                   { return true }
+func (memoryDraft) Sparse() bool                   { return true }
 func (memoryDraft) Abandon(context.Context) error  { return nil }
 func (d memoryDraft) Commit(context.Context) error { d.pool.set(d.volume); return nil }
 

@@ -19,14 +19,17 @@ import (
 	"github.com/headroom-csi/headroom/pkg/size"
 )
 
+// copyMargin is what a copy may have in flight when it looks at the free space.
+const copyMargin = 32 * size.MiB
+
 type usage struct{ promised, allocated int64 }
 
 // accounts keeps running totals, so that asking for a pool's space costs one statfs.
 type accounts struct {
 	dir    *os.File
 	config Config
-	// host is the device number of the filesystem that holds the pool.
-	host uint64
+	// host names the filesystem that holds the pool.
+	host string
 	// owed is promised but not yet allocated. Pools on the same filesystem must leave it.
 	owed atomic.Int64
 
@@ -41,14 +44,10 @@ type accounts struct {
 // neighbours holds the *accounts of every open pool, as keys.
 var neighbours sync.Map
 
-func openAccounts(dir *os.File, config Config) (*accounts, error) {
-	var stat unix.Stat_t
-	if err := unix.Fstat(int(dir.Fd()), &stat); err != nil {
-		return nil, err
-	}
-	a := &accounts{dir: dir, config: config, host: stat.Dev, volumes: map[backend.Key]usage{}}
+func openAccounts(dir *os.File, host string, config Config) *accounts {
+	a := &accounts{dir: dir, config: config, host: host, volumes: map[backend.Key]usage{}}
 	neighbours.Store(a, nil)
-	return a, nil
+	return a
 }
 
 func (a *accounts) close() { neighbours.Delete(a) }
@@ -124,7 +123,12 @@ func (a *accounts) space(holes bool) (backend.Space, error) {
 	}
 	backing = max(0, backing-kept)
 
-	space := backend.Space{Promised: total.promised, Used: total.allocated}
+	space := backend.Space{Promised: total.promised, Used: total.allocated, Overcommitted: a.config.Overcommit > 1}
+	// Copies stop short of the danger below, so that the volumes' own writes still have somewhere to go.
+	space.CopyRoom = max(0, host.available-max(kept, host.whole/10)-copyMargin)
+	if a.config.Size > 0 {
+		space.CopyRoom = min(space.CopyRoom, max(0, a.config.Size-total.allocated))
+	}
 	if a.config.Size > 0 && a.config.Size <= backing && host.available > kept {
 		backing = a.config.Size
 	} else {
@@ -143,6 +147,15 @@ func (a *accounts) space(holes bool) (backend.Space, error) {
 		space.Free = max(0, space.Total-total.promised)
 	}
 	return space, nil
+}
+
+// checkSpare fails unless the filesystem can lend that much without touching its reserve or a neighbour's promise.
+func (a *accounts) checkSpare(bytes int64) error {
+	host, err := a.hostSpace()
+	if err == nil && bytes > host.available-a.config.Reserve.Of(host.whole)-a.owedByNeighbours() {
+		return errs.NoSpace.Errorf("the filesystem under %s cannot spare %s", a.config.Dir, size.Format(bytes))
+	}
+	return err
 }
 
 func (a *accounts) owedByNeighbours() (owed int64) {

@@ -2,11 +2,13 @@ package loopfile
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"os"
 	"path"
 	"sync/atomic"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
@@ -22,6 +24,9 @@ func (p *Pool) Capturing() backend.Capturing { return p.traits.Load().capturing 
 
 // Capture implements backend.Backend. The filesystem holds the source's writes for the length of the reflink.
 func (p *Pool) Capture(ctx context.Context, from backend.Key, to backend.Volume) (backend.Draft, error) {
+	if p.Capturing() == backend.Copying {
+		return nil, errors.ErrUnsupported
+	}
 	source, err := p.openImage(from, os.O_RDONLY)
 	if err != nil {
 		return nil, err
@@ -31,6 +36,11 @@ func (p *Pool) Capture(ctx context.Context, from backend.Key, to backend.Volume)
 		d.shared = true
 		p.shared.Store(to.Key, new(atomic.Int64))
 		return sys.Step("reflink image", func() error {
+			// btrfs shares blocks only between files that are alike in this.
+			copies, err := p.host.copiesOnWrite(source)
+			if err := errors.Join(err, p.host.setCopyOnWrite(d.image, copies), p.host.copySingleBlocks(source), p.host.copySingleBlocks(d.image)); err != nil {
+				return err
+			}
 			if err := unix.IoctlFileClone(int(d.image.Fd()), int(source.Fd())); err != nil {
 				return err
 			}
@@ -49,20 +59,31 @@ func (p *Pool) Read(_ context.Context, key backend.Key, use func(blocks.Image) e
 }
 
 func (p *Pool) withImage(name string, mode int, use func(blocks.Image) error) error {
-	file, err := p.root.OpenFile(name, mode, 0)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
+	return p.withFile(name, mode, func(file *os.File) error {
+		image, err := imageOf(file)
+		if err != nil {
+			return err
+		}
+		return use(image)
+	})
+}
+
+func imageOf(file *os.File) (blocks.Image, error) {
 	info, err := file.Stat()
 	if err != nil {
-		return err
+		return blocks.Image{}, err
 	}
 	image := blocks.NewImage(file, info.Size())
-	if err := image.MarkHoles(); err != nil {
+	image.Allocated = allocated(info)
+	return image, image.MarkHoles()
+}
+
+func (p *Pool) checkCopyRoom(bytes int64) error {
+	space, err := p.Space()
+	if err != nil {
 		return err
 	}
-	return use(image)
+	return space.CheckCopyRoom(bytes)
 }
 
 // unshare writes an image's bytes over themselves. Readers may go on meanwhile, but no writer.
@@ -74,12 +95,19 @@ func (p *Pool) unshare(ctx context.Context, key backend.Key, dir string) error {
 		if err != nil {
 			return err
 		}
-		rewrite := func(piece blocks.Piece) error {
+		write := blocks.Sparse(func(piece blocks.Piece) error {
 			err := sink.Take(piece)
 			if err == nil {
 				rewritten.Add(int64(len(piece.Bytes)))
-				p.account(key)
 			}
+			return err
+		})
+		rewrite := func(piece blocks.Piece) error {
+			if err := p.checkCopyRoom(int64(len(piece.Bytes))); err != nil {
+				return err
+			}
+			err := write(piece)
+			p.account(key)
 			return err
 		}
 		if err := sys.Step("unshare image", func() error { return image.Each(ctx, rewrite) }); err != nil {
@@ -93,6 +121,9 @@ func (p *Pool) unshare(ctx context.Context, key backend.Key, dir string) error {
 		return sys.Step("sync image", image.Sync)
 	})
 }
+
+// unsharingSlots bounds the memory and the I/O of the work in the background.
+var unsharingSlots = semaphore.NewWeighted(2)
 
 // unsharing is a snapshot that is being rewritten in the background.
 type unsharing struct {
@@ -117,6 +148,10 @@ func (p *Pool) unshareSnapshot(ctx context.Context, key backend.Key) {
 		defer close(work.ended)
 		defer p.unsharing.Delete(key)
 		defer cancel()
+		if unsharingSlots.Acquire(ctx, 1) != nil {
+			return
+		}
+		defer unsharingSlots.Release(1)
 		err := p.unshare(ctx, key, volumeDir(key))
 		if err == nil {
 			err = p.removeAll(mark)

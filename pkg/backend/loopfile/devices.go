@@ -3,7 +3,6 @@ package loopfile
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -41,7 +40,12 @@ func (p *Pool) Attached(key backend.Key) (sys.Device, error) {
 }
 
 // Attach implements backend.Backend.
-func (p *Pool) Attach(_ context.Context, key backend.Key) (sys.Device, error) {
+func (p *Pool) Attach(ctx context.Context, key backend.Key) (sys.Device, error) {
+	if !p.config.Thin {
+		if err := p.makeThick(ctx, key); err != nil {
+			return sys.Device{}, err
+		}
+	}
 	image, err := p.openImage(key, os.O_RDWR)
 	if err != nil {
 		return sys.Device{}, err
@@ -54,13 +58,6 @@ func (p *Pool) Attach(_ context.Context, key backend.Key) (sys.Device, error) {
 	record, err := p.readRecord(key, info)
 	if err != nil {
 		return sys.Device{}, err
-	}
-	// An image from a thin pool, or restored from a backup, has holes to fill.
-	if !p.config.Thin && allocated(info) < info.Size() {
-		if err := p.fillHoles(image, info.Size()); err != nil {
-			slog.Warn("a thick volume is not fully allocated", "key", key, "error", err)
-		}
-		p.account(key)
 	}
 	// A volume keeps its sector size, even where direct I/O needs a larger one.
 	buffered := record.SectorSize < p.traits.Load().sectorSize

@@ -28,28 +28,35 @@ func (p *Pool) Allocate(ctx context.Context, volume backend.Volume) (backend.Dra
 
 func (p *Pool) newDraft(ctx context.Context, volume backend.Volume, fill func(*draft) error) (backend.Draft, error) {
 	d := &draft{pool: p, volume: volume, dir: volumeDir(volume.Key) + draftSuffix}
-	if err := d.allocate(fill); err != nil {
+	var err error
+	if d.image, err = p.createImage(d.dir); err == nil {
+		err = fill(d)
+	}
+	if err != nil {
 		return nil, errors.Join(err, d.Abandon(ctx))
 	}
 	p.account(volume.Key)
 	return d, nil
 }
 
-func (d *draft) allocate(fill func(*draft) error) error {
-	root := d.pool.root
-	if err := d.pool.removeAll(d.dir); err != nil {
-		return err
+// createImage makes dir afresh, with an empty image whose blocks will be overwritten in place.
+func (p *Pool) createImage(dir string) (image *os.File, err error) {
+	if err := p.discard(dir); err != nil {
+		return nil, err
 	}
-	err := sys.Step("make "+d.dir, func() (err error) {
-		if err = root.Mkdir(d.dir, 0o700); err == nil {
-			d.image, err = root.OpenFile(path.Join(d.dir, imageFile), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+	err = sys.Step("make "+dir, func() error {
+		if err := p.root.Mkdir(dir, 0o700); err != nil {
+			return err
 		}
-		return err
+		if image, err = p.root.OpenFile(path.Join(dir, imageFile), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600); err != nil {
+			return err
+		}
+		if err := p.host.setCopyOnWrite(image, false); err != nil {
+			return errors.Join(err, image.Close())
+		}
+		return nil
 	})
-	if err != nil {
-		return err
-	}
-	return fill(d)
+	return image, err
 }
 
 // Path names the open image rather than its directory, which a mount could cover.
@@ -57,13 +64,22 @@ func (d *draft) Path() string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid()
 
 func (d *draft) Zeroed() bool { return !d.shared }
 
+func (d *draft) Sparse() bool { return d.pool.config.Thin }
+
 // standAlone gives a volume its own blocks now. No one writes to a snapshot, so that is marked and done later.
 func (d *draft) standAlone(ctx context.Context) error {
-	switch {
-	case !d.shared:
+	if !d.shared {
 		// mkfs may zero a range by punching a hole.
 		return d.pool.fillHoles(d.image, d.volume.Size)
-	case d.volume.Role == backend.Snapshot:
+	}
+	info, err := d.image.Stat()
+	if err != nil {
+		return err
+	}
+	if err := d.pool.checkCopyRoom(allocated(info)); err != nil {
+		return err
+	}
+	if d.volume.Role == backend.Snapshot {
 		return sys.Step("mark the image as shared", func() error { return d.pool.root.WriteFile(path.Join(d.dir, sharedFile), nil, 0o600) })
 	}
 	return d.pool.unshare(ctx, d.volume.Key, d.dir)
@@ -104,5 +120,5 @@ func (d *draft) Abandon(context.Context) error {
 		_ = d.image.Close()
 	}
 	d.pool.shared.Delete(d.volume.Key)
-	return d.pool.removeAll(d.dir)
+	return d.pool.discard(d.dir)
 }

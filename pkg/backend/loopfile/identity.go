@@ -47,7 +47,7 @@ func (p *Pool) identify() (string, error) {
 			return "", fmt.Errorf("%s held pool %s on another filesystem and now holds none: mount its disk, or remove %s to start an empty pool here",
 				p.config.Dir, last.ID, filepath.Join(p.config.State.Name(), sightingFile))
 		}
-		record, err = p.initialise(host)
+		record, err = p.initialise()
 	}
 	switch {
 	case err != nil:
@@ -63,7 +63,7 @@ func (p *Pool) identify() (string, error) {
 	return record.ID, err
 }
 
-func (p *Pool) initialise(host unix.Statfs_t) (poolRecord, error) {
+func (p *Pool) initialise() (poolRecord, error) {
 	if err := sys.Step("make "+volumesDir, func() error { return p.root.MkdirAll(volumesDir, 0o700) }); err != nil {
 		return poolRecord{}, fmt.Errorf("%w: make %s writable", err, p.config.Dir)
 	}
@@ -71,24 +71,8 @@ func (p *Pool) initialise(host unix.Statfs_t) (poolRecord, error) {
 	if keys, err := p.keys(""); err != nil || len(keys) > 0 {
 		return poolRecord{}, errors.Join(err, fmt.Errorf("%s holds volumes but no %s: restore it as docs/format.md describes", p.config.Dir, poolFile))
 	}
-	if host.Type == unix.BTRFS_SUPER_MAGIC {
-		if err := p.overwriteInPlace(); err != nil {
-			return poolRecord{}, err
-		}
-	}
 	var id [16]byte
 	_, _ = rand.Read(id[:])
 	record := poolRecord{Format: backend.VolumeFormat, ID: hex.EncodeToString(id[:])}
 	return record, sys.WriteJSON(p.root, poolFile, record, sys.SurvivesPowerCut)
-}
-
-// overwriteInPlace turns off copy-on-write, under which a reservation covers only a block's first write.
-func (p *Pool) overwriteInPlace() error {
-	dir, err := p.root.Open(volumesDir)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	noCopyOnWrite := int32(0x00800000) // FS_NOCOW_FL
-	return sys.Step("turn off copy-on-write", func() error { return sys.Ioctl(dir, unix.FS_IOC_SETFLAGS, &noCopyOnWrite) })
 }

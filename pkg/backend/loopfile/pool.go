@@ -21,13 +21,14 @@ import (
 
 // The layout of a pool's directory. See docs/format.md.
 const (
-	poolFile      = "pool.json"
-	volumesDir    = "volumes"
-	recordFile    = "volume.json"
-	imageFile     = "image"
-	sharedFile    = "shared"
-	draftSuffix   = ".new"
-	deletedSuffix = ".gone"
+	poolFile          = "pool.json"
+	volumesDir        = "volumes"
+	recordFile        = "volume.json"
+	imageFile         = "image"
+	sharedFile        = "shared"
+	draftSuffix       = ".new"
+	deletedSuffix     = ".gone"
+	replacementSuffix = ".own"
 )
 
 // Config describes a pool.
@@ -50,6 +51,7 @@ type Pool struct {
 	// root pins the directory, so an unmount cannot redirect us to the disk beneath.
 	root   *os.Root
 	dir    *os.File
+	host   host
 	owner  *sys.Lock
 	traits atomic.Pointer[traits]
 	// probing guards the probe's scratch file, and refilling.
@@ -91,6 +93,9 @@ func (p *Pool) open(ctx context.Context) (err error) {
 	if p.dir, err = p.root.Open("."); err != nil {
 		return err
 	}
+	if p.host, err = hostOf(p.dir); err != nil {
+		return err
+	}
 	if p.id, err = p.identify(); err != nil {
 		return err
 	}
@@ -100,9 +105,7 @@ func (p *Pool) open(ctx context.Context) (err error) {
 	if err := p.sweep(); err != nil {
 		return err
 	}
-	if p.accounts, err = openAccounts(p.dir, p.config); err != nil {
-		return err
-	}
+	p.accounts = openAccounts(p.dir, p.host.id, p.config)
 	// Listing reads every record.
 	if _, err := p.List(); err != nil {
 		return err
@@ -116,13 +119,18 @@ func (p *Pool) sweep() error {
 	if err := sys.Sync(p.root, volumesDir); err != nil {
 		return err
 	}
-	for _, suffix := range []string{draftSuffix, deletedSuffix} {
+	for _, suffix := range []string{draftSuffix, deletedSuffix, replacementSuffix} {
 		keys, err := p.keys(suffix)
 		if err != nil {
 			return err
 		}
 		for _, key := range keys {
-			if err := p.removeAll(volumeDir(key) + suffix); err != nil {
+			if suffix == replacementSuffix {
+				if err := sys.IgnoreMissing(sys.Sync(p.root, volumeDir(key))); err != nil {
+					return err
+				}
+			}
+			if err := p.discard(volumeDir(key) + suffix); err != nil {
 				return err
 			}
 		}
@@ -149,11 +157,33 @@ func (p *Pool) removeAll(name string) error {
 	return sys.Step("remove "+name, func() error { return p.root.RemoveAll(name) })
 }
 
+// discard removes a directory that may hold an image, whose space is free when this returns.
+func (p *Pool) discard(dir string) error {
+	name := path.Join(dir, imageFile)
+	if info, err := p.root.Lstat(name); err == nil && info.Mode().IsRegular() && p.host.sharesBlocks() {
+		// If this fails, the space only comes later.
+		_ = p.withFile(name, os.O_WRONLY, p.host.free)
+	}
+	return p.removeAll(dir)
+}
+
+func (p *Pool) withFile(name string, mode int, use func(*os.File) error) error {
+	file, err := p.root.OpenFile(name, mode, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return use(file)
+}
+
 func volumeDir(key backend.Key) string { return path.Join(volumesDir, string(key)) }
 func imagePath(key backend.Key) string { return path.Join(volumeDir(key), imageFile) }
 
 // ID implements backend.Backend.
 func (p *Pool) ID() string { return p.id }
+
+// Filesystem returns the same text for pools that share their free space.
+func (p *Pool) Filesystem() string { return p.host.id }
 
 // Granule implements backend.Backend.
 func (p *Pool) Granule() int64 { return size.MiB }

@@ -78,7 +78,10 @@ func (p *Pool) tryScratchFile() (found traits, err error) {
 	if err := errors.Join(err, detachScratch(device)); err != nil {
 		return found, err
 	}
-	found.capturing, err = tryReflink(file)
+	// After a reflink, each write to the source needs a new block, and no filesystem can set those aside.
+	if p.config.Thin {
+		found.capturing, err = p.tryReflink(file)
+	}
 	return found, err
 }
 
@@ -160,12 +163,11 @@ func (p *Pool) tryDevice(file *os.File, device sys.Device) (makesHoles bool, err
 }
 
 // tryReflink trusts only the filesystems that hold a file's writers for the whole of a reflink.
-func tryReflink(file *os.File) (backend.Capturing, error) {
-	var host unix.Statfs_t
-	fd := int(file.Fd())
-	if err := unix.Fstatfs(fd, &host); err != nil || host.Type != unix.XFS_SUPER_MAGIC && host.Type != unix.BTRFS_SUPER_MAGIC {
-		return backend.Copying, err
+func (p *Pool) tryReflink(file *os.File) (backend.Capturing, error) {
+	if !p.host.sharesBlocks() {
+		return backend.Copying, nil
 	}
+	fd := int(file.Fd())
 	err := sys.Step("try a reflink", func() error {
 		return unix.IoctlFileCloneRange(fd, &unix.FileCloneRange{Src_fd: int64(fd), Src_length: uint64(probeSize / 2), Dest_offset: uint64(probeSize / 2)})
 	})

@@ -182,7 +182,7 @@ func (p *Pool) Delete(ctx context.Context, key backend.Key) error {
 		if err := p.release(ctx, key); err != nil {
 			return err
 		}
-		if err := p.removeAll(deleted); err != nil {
+		if err := p.discard(deleted); err != nil {
 			return err
 		}
 		if err := sys.Rename(p.root, volumeDir(key), deleted); err != nil {
@@ -196,5 +196,5 @@ func (p *Pool) Delete(ctx context.Context, key backend.Key) error {
 	if err := sys.Sync(p.root, volumesDir); err != nil {
 		return err
 	}
-	return errors.Join(p.removeAll(deleted), p.removeAll(volumeDir(key)+draftSuffix))
+	return errors.Join(p.discard(deleted), p.discard(volumeDir(key)+draftSuffix))
 }

@@ -73,16 +73,16 @@ func (p *Pool) Capture(ctx context.Context, from backend.Key, to backend.Volume)
 
 var alreadyFrozen = regexp.MustCompile(`suspend ioctl on \S+ failed: Device or resource busy`)
 
-// refuseLeanedOn keeps a thick volume from growing or going while a snapshot needs it.
-func (p *Pool) refuseLeanedOn(volume logicalVolume) error {
+// isLeanedOn reports whether one of our thick snapshots needs the volume.
+func (p *Pool) isLeanedOn(volume logicalVolume) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, other := range p.inventory.volumes {
 		if other.Origin == volume.Name {
-			return errs.Busy.Errorf("a snapshot or a clone is being copied from it: this goes on when that has ended or is deleted")
+			return true
 		}
 	}
-	return nil
+	return false
 }
 
 // split makes a thick snapshot a plain logical volume, so that the old blocks in it can be wiped.

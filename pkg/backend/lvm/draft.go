@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
+	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/sys"
 )
@@ -44,10 +45,27 @@ func (p *Pool) newDraft(ctx context.Context, volume backend.Volume, create func(
 	if err := d.Abandon(ctx); err != nil {
 		return nil, err
 	}
-	if err := create(d); err != nil {
+	err := create(d)
+	if err == nil {
+		err = d.checkSectorSize(volume)
+	}
+	if err != nil {
 		return nil, errors.Join(err, d.Abandon(ctx))
 	}
 	return d, nil
+}
+
+// checkSectorSize is for a copy of a block volume, whose partition table or database may count in sectors. LVM takes its disks' size.
+func (d *draft) checkSectorSize(wanted backend.Volume) error {
+	if wanted.Content != backend.Block || wanted.SectorSize == 0 {
+		return nil
+	}
+	actual, err := d.device.IntAttribute("queue/logical_block_size")
+	if err == nil && actual != wanted.SectorSize {
+		return errs.Invalid.Errorf("its source is a block volume with sectors of %d bytes, and the volume group %s has sectors of %d: use a loop pool, which keeps them, or a group on disks like the source's",
+			wanted.SectorSize, d.pool.config.Group, actual)
+	}
+	return err
 }
 
 // create runs lvcreate, with the draft's name and tags after the given arguments.
@@ -75,6 +93,8 @@ func (d *draft) create(ctx context.Context, args ...string) error {
 func (d *draft) Path() string { return d.device.Path }
 
 func (d *draft) Zeroed() bool { return d.zeroed }
+
+func (d *draft) Sparse() bool { return d.pool.config.ThinPool != "" }
 
 func (d *draft) Commit(ctx context.Context) error {
 	if err := withWritable(d.device, func(*os.File) error { return nil }); err != nil {

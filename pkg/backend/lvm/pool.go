@@ -187,6 +187,8 @@ func (p *Pool) Space() (backend.Space, error) {
 			var full float64
 			full, space.Shortage = readThinStatus(thin.status, p.config.Overcommit > 1)
 			space.Used = size.Scale(space.Total, full/p.config.Overcommit)
+			space.Overcommitted = p.config.Overcommit > 1
+			space.CopyRoom = size.Scale(space.Total, max(0, thinFullAt/100.0-full)/p.config.Overcommit)
 		}
 	}
 	if space.Shortage != "" {

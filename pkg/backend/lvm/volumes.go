@@ -97,11 +97,6 @@ func (p *Pool) Grow(ctx context.Context, key backend.Key, want int64) error {
 	if err != nil {
 		return err
 	}
-	if want > volume.Size {
-		if err := p.refuseLeanedOn(volume); err != nil {
-			return err
-		}
-	}
 	if err := p.extend(ctx, &volume, want); err != nil {
 		// The failure has brought a fresh report.
 		return cmp.Or(p.knownDependent(volume), err)
@@ -112,8 +107,14 @@ func (p *Pool) Grow(ctx context.Context, key backend.Key, want int64) error {
 func (p *Pool) extend(ctx context.Context, volume *logicalVolume, want int64) error {
 	if needs := want - volume.Size; needs > 0 {
 		volume.Size = want
+		args := []string{"--size", bytesArg(want), p.fullName(volume.Name)}
+		// LVM refuses to extend an active origin, though the kernel can. So only the metadata changes, and settle loads it.
+		// The snapshot keeps its length, and writes past that take nothing from its store.
+		if p.isLeanedOn(*volume) {
+			args = append(args, "--driverloaded", "n")
+		}
 		err := p.apply(ctx, change{
-			verb: "lvextend", args: []string{"--size", bytesArg(want), p.fullName(volume.Name)}, needs: needs,
+			verb: "lvextend", args: args, needs: needs,
 			remember: func(i *inventory) error { i.put(*volume); return nil },
 			done:     func(i *inventory) bool { return i.volumes[volume.Name].Size >= want },
 		})
@@ -189,8 +190,8 @@ func (p *Pool) Delete(ctx context.Context, key backend.Key) error {
 	if err != nil {
 		return err
 	}
-	if err := p.refuseLeanedOn(volume); err != nil {
-		return err
+	if p.isLeanedOn(volume) {
+		return errs.Busy.Errorf("a snapshot or a clone is being copied from it: this goes on when that has ended or is deleted")
 	}
 	return p.discard(ctx, key, volume)
 }

@@ -44,13 +44,12 @@ func awaitCapacity(b *testing.B, d *rig.Driver, bytes int64) {
 
 // BenchmarkSnapshotPause gives the longest that a writer's fsync took, from the call until the snapshot was ready.
 func BenchmarkSnapshotPause(b *testing.B) {
-	scattered := rig.Kind{Name: "thin-loop-on-xfs", Thin: true, Host: rig.XFS}
-	for _, kind := range append([]rig.Kind{scattered}, rig.CopyKinds...) {
+	for _, kind := range rig.CopyKinds {
 		for _, data := range []int64{size.GiB, 10 * size.GiB} {
 			lab.Run(b, kind.Name+"/"+size.Format(data), kind.Need(), func(b *testing.B) {
 				d := rig.Start(b, newPool(b, kind, 48*size.GiB), "--freeze-limit", "5m")
 				v := d.Create(rig.Ext4, data+size.GiB).Mount()
-				fill(b, v.Target+"/bulk", data, kind == scattered)
+				fill(b, v.Target+"/bulk", data, kind == rig.ReflinkLoop)
 				extents, free := "", d.Capacity("default")
 				if kind.Host == rig.XFS {
 					_, extents, _ = strings.Cut(strings.TrimSuffix(rig.Run(b, "filefrag", v.Path()), " found"), ": ")
