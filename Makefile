@@ -53,9 +53,10 @@ lab-tools:
 test: lab-tools
 	CGO_ENABLED=1 go test -race -trimpath $$(go list ./pkg/... | grep -v /loopfile)
 	$(LAB_TEST) -short ./tests/standalone ./tests/crash ./tests/sanity ./tests/contract ./pkg/backend/loopfile
+	$(subst CGO_ENABLED=0,CGO_ENABLED=1,$(LAB_TEST)) -race -short ./tests/transfer
 
 crash: lab-tools
-	$(LAB_TEST) -v ./tests/crash ./tests/standalone
+	$(LAB_TEST) -v ./tests/crash ./tests/transfer ./tests/standalone
 
 lint:
 	@hack/need lint

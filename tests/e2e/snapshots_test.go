@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/tests/cluster"
 	"github.com/headroom-csi/headroom/tests/rig"
 	"github.com/headroom-csi/headroom/tests/scene"
@@ -61,6 +62,40 @@ func TestRestoreOnAnotherNodeAndPool(t *testing.T) {
 
 	s.Kubectl("delete", "volumesnapshot", "--all")
 	s.Eventually("the snapshots have left the disks", func() bool { return !strings.Contains(plugin(t, s, "status"), "SNAPSHOT") })
+}
+
+func TestClaimGrowsByItselfWhileItsSnapshotIsCopied(t *testing.T) {
+	s := scene.New(t)
+	claim := s.NewClaim("data", "headroom-lvm", "256Mi", limit("4Gi"))
+	pod := s.Run("writer", node2, claim)
+	require.NoError(t, pod.Fill(claim, 1, 100*size.MiB))
+	before, written := awaitSettled(s, claim), pod.Written()
+
+	// The copy stands still while its destination is suspended. That is made first, and the second draft fixes the point in time.
+	const suspendFirstDraft = `drafts() { dmsetup info -c --noheadings -o name | grep -E '^data-hr--new--[0-9a-f]{32}$'; }
+		until first=$(drafts); do sleep 0.1; done
+		until drafts | grep -qv "$first"; do sleep 0.1; done
+		dmsetup suspend --nolockfs "$first" && echo "$first"`
+	s.NewSnapshot("nightly", "headroom", claim)
+	destination := s.OnNode(node2, "timeout", "120", "sh", "-c", suspendFirstDraft)
+	resume := func() { _, _ = scene.Cluster.OnNode(s.Ctx, node2, "dmsetup", "resume", destination) }
+	t.Cleanup(resume)
+	status := func(field string) string {
+		return s.Kubectl("get", "volumesnapshot", "nightly", "--output=jsonpath={.status."+field+"}")
+	}
+	s.Eventually("the point in time is fixed", func() bool { return status("creationTime") != "" })
+
+	for range 12 {
+		require.NoError(t, pod.Fill(claim, 1, 32*size.MiB))
+		awaitSettled(s, claim)
+	}
+	require.Greater(t, pod.State(claim).Size, before+128*size.MiB)
+	require.Equal(t, "false", status("readyToUse"))
+	resume()
+	s.AwaitSnapshots("nightly")
+	pod.RequireUndisturbed()
+	restored := s.NewClaim("restored", "headroom-lvm", size.Format(before), scene.FromSnapshot("nightly"))
+	s.Run("reader", node2, restored).RequireFound(scene.Written{restored: written[claim]})
 }
 
 func TestDocumentedBackupAndMove(t *testing.T) {

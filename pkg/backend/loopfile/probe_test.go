@@ -17,11 +17,12 @@ import (
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-func tryOpen(t *testing.T, dir string) (*Pool, error) {
+func tryOpen(t *testing.T, config Config) (*Pool, error) {
 	t.Helper()
 	state := rig.Must(os.OpenRoot(t.TempDir()))(t)
 	t.Cleanup(func() { _ = state.Close() })
-	return Open(t.Context(), Config{Dir: dir, Overcommit: 1, State: state})
+	config.Overcommit, config.State = 1, state
+	return Open(t.Context(), config)
 }
 
 func attachNew(t *testing.T, p *Pool, key backend.Key, sectorSize int64) sys.Device {
@@ -46,7 +47,7 @@ func failWrites(t *testing.T, err error) (restore func()) {
 func TestFilesystemThatTakesDirectIOOnlyInPages(t *testing.T) {
 	lab.Run(t, "loop", 0, func(t *testing.T) {
 		failWrites(t, unix.EINVAL)
-		p := rig.Must(tryOpen(t, rig.Dir(t)))(t)
+		p := rig.Must(tryOpen(t, Config{Dir: rig.Dir(t)}))(t)
 		defer func() { require.NoError(t, p.Close()) }()
 		settings := func(device sys.Device) []string {
 			return []string{rig.Must(device.Attribute("queue/logical_block_size"))(t), rig.Must(device.Attribute("loop/dio"))(t)}
@@ -58,14 +59,14 @@ func TestFilesystemThatTakesDirectIOOnlyInPages(t *testing.T) {
 
 func TestProbeThatCouldNotFinishIsRepeated(t *testing.T) {
 	lab.Run(t, "xfs", 0, func(t *testing.T) {
-		dir := rig.HostFilesystem(t, rig.XFS, size.GiB)
+		thin := Config{Dir: rig.HostFilesystem(t, rig.XFS, size.GiB), Thin: true}
 		restore := failWrites(t, unix.EIO)
-		_, err := tryOpen(t, dir)
+		_, err := tryOpen(t, thin)
 		require.ErrorIs(t, err, unix.EIO)
 		restore()
 
 		restore = failWrites(t, unix.ENOSPC)
-		p := rig.Must(tryOpen(t, dir))(t)
+		p := rig.Must(tryOpen(t, thin))(t)
 		defer func() { require.NoError(t, p.Close()) }()
 		require.Contains(t, rig.Must(p.Space())(t).Closed, "no space left")
 		restore()
@@ -79,7 +80,7 @@ func TestProbeThatCouldNotFinishIsRepeated(t *testing.T) {
 // A device with no limit takes discards, as a thick volume's does on a kernel that ignores the limit.
 func TestHolesAreSeenAndTakenBack(t *testing.T) {
 	lab.Run(t, "loop", 0, func(t *testing.T) {
-		p := rig.Must(tryOpen(t, rig.Dir(t)))(t)
+		p := rig.Must(tryOpen(t, Config{Dir: rig.Dir(t)}))(t)
 		defer func() { require.NoError(t, p.Close()) }()
 		p.setRefilling(t.Context(), false)
 		require.NoError(t, loop.Detach(attachNew(t, p, oneKey, 0)))

@@ -1,4 +1,5 @@
-package crash
+// Package transfer copies volumes between nodes that run in its own process, so that the race detector sees both ends.
+package transfer
 
 import (
 	"testing"
@@ -7,11 +8,16 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
 
+	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/tests/lab"
 	"github.com/headroom-csi/headroom/tests/network"
 	"github.com/headroom-csi/headroom/tests/records"
 	"github.com/headroom-csi/headroom/tests/rig"
 )
+
+const mib, gib = size.MiB, size.GiB
+
+func TestMain(m *testing.M) { lab.Main(m) }
 
 // TestCutTransfer cuts either node's connection early, half way and late. Nothing half made is left, and the next call makes the volume.
 func TestCutTransfer(t *testing.T) {
@@ -20,12 +26,15 @@ func TestCutTransfer(t *testing.T) {
 		if testing.Short() && kinds[0] != rig.FreezeLoop {
 			continue
 		}
-		content := map[bool]string{true: rig.Ext4, false: rig.XFS}[kinds[0].LVM]
+		content, bytes := rig.XFS, 300*mib
+		if kinds[0].LVM {
+			content, bytes = rig.Ext4, 16*mib
+		}
 		lab.Run(t, kinds[0].Name+" to "+kinds[1].Name, kinds[0].Need(content), func(t *testing.T) {
 			t.Parallel()
 			nodes := network.New(t)
-			from, to := nodes.Join("from", kinds[0].NewPool(t, sweepPool)), nodes.Join("to", kinds[1].NewPool(t, sweepPool))
-			source := from.Create(content, smallest[content]+2*data).Mount()
+			from, to := nodes.Join("from", kinds[0].NewPool(t, 2*gib)), nodes.Join("to", kinds[1].NewPool(t, 2*gib))
+			source := from.Create(content, bytes+2*data).Mount()
 			rig.WriteRecords(t, source.DataPath(), data/records.Size)
 			snapshot, writer := source.Snapshot(), rig.StartWriter(t, source.Target+"/more")
 			for _, planned := range []*rig.Volume{snapshot.PlanRestore(2 * source.Size), source.PlanClone(2 * source.Size)} {
