@@ -65,7 +65,7 @@ func runController(ctx context.Context, flags *controllerFlags) error {
 	hub := router.NewHub(key, router.ReviewTokens(authentication.TokenReviews(), flags.namespace, flags.nodeAccount))
 	server := driver.NewServer("the controller")
 	csi.RegisterControllerServer(server, &router.Controller{Hub: hub})
-	keeper, err := claims.New(client, storage.StorageClasses())
+	keeper, err := claims.New(client, storage)
 	if err != nil {
 		return err
 	}
@@ -82,6 +82,7 @@ func runController(ctx context.Context, flags *controllerFlags) error {
 	group.Go(func() error { return serveHTTP(ctx, flags.httpAddress, mux) })
 	group.Go(func() error { return serveHTTP(ctx, fmt.Sprint("127.0.0.1:", router.AdminPort), hub.AdminHandler()) })
 	group.Go(func() error { keeper.Run(ctx); return nil })
+	group.Go(func() error { keeper.TrackNodes(ctx, hub.Expect); return nil })
 	return group.Wait()
 }
 

@@ -13,17 +13,22 @@ type Owner struct {
 	Name string
 	// Raise says where to raise the size instead.
 	Raise string
+	// Harm says what it does to an object that is larger than it expects.
+	Harm string
 	// marks are keys of labels or annotations, and managers the starts of field managers' names.
 	marks, managers []string
 }
 
+const fails = "would fail at its next update"
+
 // The more specific come first: Flux and Argo CD also install Helm charts, and Strimzi marks its claims as Helm might.
 var owners = []Owner{
-	{"Strimzi", "the storage size in its Kafka or KafkaNodePool", []string{"strimzi.io/cluster"}, []string{"strimzi"}},
-	{"Terraform or OpenTofu", "the size in its configuration", nil, []string{"hashicorp", "terraform", "opentofu"}},
-	{"Argo CD", "the size in its source", []string{"argocd.argoproj.io/tracking-id", "argocd.argoproj.io/instance"}, []string{"argocd"}},
-	{"Flux", "the size in its source", []string{"kustomize.toolkit.fluxcd.io/name", "helm.toolkit.fluxcd.io/name"}, []string{"kustomize-controller", "helm-controller"}},
-	{"Helm", "the size in its release's values", []string{"meta.helm.sh/release-name"}, []string{"helm"}},
+	{"Strimzi", "the storage size in its Kafka or KafkaNodePool", fails, []string{"strimzi.io/cluster"}, []string{"strimzi"}},
+	{"Terraform or OpenTofu", "the size in its configuration", "would destroy it and make a new one", nil, []string{"hashicorp", "terraform", "opentofu"}},
+	{"Argo CD", "the size in its source", fails, []string{"argocd.argoproj.io/tracking-id", "argocd.argoproj.io/instance"}, []string{"argocd"}},
+	{"Flux", "the size in its source", "would fail, or with force destroy it and make a new one",
+		[]string{"kustomize.toolkit.fluxcd.io/name", "helm.toolkit.fluxcd.io/name"}, []string{"kustomize-controller", "helm-controller"}},
+	{"Helm", "the size in its release's values", "would fail unless its values have the exact size", []string{"meta.helm.sh/release-name"}, []string{"helm"}},
 }
 
 // OwnerOf returns the owner whose marks an object carries, or nil.

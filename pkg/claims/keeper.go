@@ -40,6 +40,7 @@ type Keeper struct {
 	claims    corelisters.PersistentVolumeClaimLister
 	volumes   corelisters.PersistentVolumeLister
 	classes   storagelisters.StorageClassLister
+	nodes     storagelisters.CSINodeLister
 	queue     workqueue.TypedRateLimitingInterface[cache.ObjectName]
 	orders    orderBook
 	// ready is closed when the orders cover every claim.
@@ -47,6 +48,8 @@ type Keeper struct {
 
 	mu   sync.Mutex
 	kept map[cache.ObjectName]*kept
+	// unwellNodes holds, as keys, the hash of each node whose last report of itself had findings.
+	unwellNodes map[string]bool
 }
 
 // kept is what is remembered of one claim. All of it can be lost: the nodes report again.
@@ -66,17 +69,19 @@ type kept struct {
 }
 
 // New returns a keeper that has not started.
-func New(client coreclient.CoreV1Interface, classClient storageclient.StorageClassInterface) (*Keeper, error) {
+func New(client coreclient.CoreV1Interface, storageClient storageclient.StorageV1Interface) (*Keeper, error) {
 	claims := informerOf(&core.PersistentVolumeClaim{}, client.PersistentVolumeClaims(""))
 	volumes := informerOf(&core.PersistentVolume{}, client.PersistentVolumes())
-	classes := informerOf(&storage.StorageClass{}, classClient)
+	classes := informerOf(&storage.StorageClass{}, storageClient.StorageClasses())
+	nodes := informerOf(&storage.CSINode{}, storageClient.CSINodes())
 	k := &Keeper{
-		client: client, informers: []cache.SharedIndexInformer{claims, volumes, classes},
+		client: client, informers: []cache.SharedIndexInformer{claims, volumes, classes, nodes},
 		claims:  corelisters.NewPersistentVolumeClaimLister(claims.GetIndexer()),
 		volumes: corelisters.NewPersistentVolumeLister(volumes.GetIndexer()),
 		classes: storagelisters.NewStorageClassLister(classes.GetIndexer()),
+		nodes:   storagelisters.NewCSINodeLister(nodes.GetIndexer()),
 		queue:   workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](20*time.Millisecond, 10*time.Second)),
-		ready:   make(chan struct{}), kept: map[cache.ObjectName]*kept{},
+		ready:   make(chan struct{}), kept: map[cache.ObjectName]*kept{}, unwellNodes: map[string]bool{},
 	}
 	handler := cache.ResourceEventHandlerFuncs{AddFunc: k.notice, UpdateFunc: func(_, object any) { k.notice(object) }, DeleteFunc: k.notice}
 	for _, informer := range k.informers {
@@ -186,8 +191,8 @@ func (k *Keeper) order(name cache.ObjectName) *subject {
 	if s.settings, err = autogrow.SettingsOf(claim, class); err != nil {
 		s.objection = warning(reasonInvalid, "%v. The claim does not grow by itself until that is corrected.", err)
 	} else if owner := s.settings.HeldBy(claim); owner != nil {
-		s.objection = warning(reasonOwned, "%s applies this claim's size, so the claim does not grow by itself: raise %s. To override that, see %s in docs/autogrow.md.",
-			owner.Name, owner.Raise, autogrow.ManagedAnnotation)
+		s.objection = warning(reasonOwned, "%s applies this claim's size and %s, so the claim does not grow by itself: raise %s. To override that, see %s in docs/autogrow.md.",
+			owner.Name, owner.Harm, owner.Raise, autogrow.ManagedAnnotation)
 	}
 	order := router.Order{ID: id.String(), Claim: name.String()}
 	if s.grows() {

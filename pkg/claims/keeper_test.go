@@ -48,7 +48,7 @@ func play(t *testing.T, script func(stage)) {
 		pv := &core.PersistentVolume{ObjectMeta: meta.ObjectMeta{Name: "pv"}}
 		pv.Spec.CSI = &core.CSIPersistentVolumeSource{Driver: driver.Name, VolumeHandle: id.String()}
 		api := fake.NewSimpleClientset(claim, pv)
-		keeper, err := New(api.CoreV1(), api.StorageV1().StorageClasses())
+		keeper, err := New(api.CoreV1(), api.StorageV1())
 		require.NoError(t, err)
 		go keeper.Run(t.Context())
 		time.Sleep(time.Second)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -106,22 +107,30 @@ func (k *Keeper) Attend(ctx context.Context, node *router.Node) {
 	case <-k.ready:
 	}
 	_ = wait.PollUntilContextCancel(ctx, time.Second, true, func(ctx context.Context) (bool, error) {
-		err := k.exchange(ctx, node)
+		err := k.exchange(ctx, node.Name, node.Watch)
 		slog.DebugContext(ctx, "a node's reports ended", "node", node.Name, "error", err)
 		// A node of an earlier release has none.
 		return status.Code(err) == codes.Unimplemented, nil
 	})
 }
 
-func (k *Keeper) exchange(ctx context.Context, node *router.Node) error {
+type reportStream = grpc.BidiStreamingClient[router.Orders, router.Report]
+
+func (k *Keeper) exchange(ctx context.Context, node string, watch func(context.Context) (reportStream, error)) error {
 	group, ctx := errgroup.WithContext(ctx)
-	stream, err := node.Watch(ctx)
+	stream, err := watch(ctx)
 	if err != nil {
 		return err
 	}
-	hash := volume.NodeHash(node.Name)
+	hash := volume.NodeHash(node)
+	defer k.dropNeeds(hash)
 	group.Go(func() error {
-		return k.orders.follow(ctx, hash, func(orders router.Orders) error { return stream.Send(&orders) })
+		return k.orders.follow(ctx, hash, func(orders router.Orders) error {
+			if orders.Complete {
+				orders.Unwell = k.unwell(hash)
+			}
+			return stream.Send(&orders)
+		})
 	})
 	group.Go(func() error {
 		for {
@@ -131,12 +140,54 @@ func (k *Keeper) exchange(ctx context.Context, node *router.Node) error {
 			}
 			if report.ID != "" {
 				k.accept(hash, report)
-			} else if err := k.reportNodeHealth(ctx, node.Name, report.Health); err != nil {
+				continue
+			}
+			k.noteNodeHealth(hash, report.Health)
+			if err := k.reportNodeHealth(ctx, node, report.Health); err != nil {
 				return err
 			}
 		}
 	})
 	return group.Wait()
+}
+
+func hasFindings(health *router.Health) bool { return health != nil && len(health.Findings) > 0 }
+
+func (k *Keeper) noteNodeHealth(node string, health *router.Health) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if hasFindings(health) {
+		k.unwellNodes[node] = true
+	} else {
+		delete(k.unwellNodes, node)
+	}
+}
+
+// unwell returns a node's router.Orders.Unwell.
+func (k *Keeper) unwell(node string) (ids []string) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.unwellNodes[node] {
+		ids = append(ids, "")
+	}
+	for _, memory := range k.kept {
+		if memory.id.Node == node && hasFindings(memory.health) {
+			ids = append(ids, memory.id.String())
+		}
+	}
+	return ids
+}
+
+// dropNeeds forgets what a node asked for on a stream that has ended. It repeats a need that still holds, but cannot withdraw one after a restart.
+func (k *Keeper) dropNeeds(node string) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for name, memory := range k.kept {
+		if memory.id.Node == node && memory.need != nil {
+			memory.need = nil
+			k.queue.Add(name)
+		}
+	}
 }
 
 func (k *Keeper) accept(node string, report *router.Report) {

@@ -23,6 +23,6 @@ var (
 		Name: "headroom_autogrow_blocked", Help: "1 while a claim needs to grow and cannot.",
 	}, []string{"claim_namespace", "claim", "reason"})
 	NodeConnected = promauto.NewGaugeVec(prometheus.GaugeOpts{
-		Name: "headroom_node_connected", Help: "Whether a node that this controller has seen is connected.",
+		Name: "headroom_node_connected", Help: "Whether a node that runs the driver, or has claims, is connected to this controller.",
 	}, []string{"node"})
 )

@@ -4,6 +4,7 @@ package monitor
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
@@ -30,6 +31,8 @@ type Monitor struct {
 	*volume.Manager
 
 	own nodeHealth
+	// recording lets one record change at a time.
+	recording sync.Mutex
 
 	mu        sync.Mutex
 	watched   map[backend.Key]*watched
@@ -39,6 +42,7 @@ type Monitor struct {
 // New returns a monitor that has no orders yet.
 func New(volumes *volume.Manager) *Monitor {
 	m := &Monitor{Manager: volumes, watched: map[backend.Key]*watched{}, listeners: map[chan router.Report]context.CancelCauseFunc{}}
+	m.own.Since = time.Now()
 	volumes.OnChange(func(key backend.Key) {
 		m.mu.Lock()
 		defer m.mu.Unlock()
@@ -60,7 +64,7 @@ func (m *Monitor) Run(ctx context.Context) {
 			return
 		case <-ticks.C:
 			// If a volume hangs one round, the next goes on without it.
-			go m.round(time.Now())
+			go m.round(ctx, time.Now())
 		}
 	}
 }
@@ -68,7 +72,7 @@ func (m *Monitor) Run(ctx context.Context) {
 // pauses are the least times between two examinations of a volume, and between two samples of an idle one.
 type pauses struct{ examination, idle time.Duration }
 
-func (m *Monitor) round(now time.Time) {
+func (m *Monitor) round(ctx context.Context, now time.Time) {
 	var due []*watched
 	m.mu.Lock()
 	crowd := time.Duration(len(m.watched)) * time.Second
@@ -83,6 +87,7 @@ func (m *Monitor) round(now time.Time) {
 		if w.looking.TryLock() {
 			w.look(m, pauses)
 			w.looking.Unlock()
+			m.recordClaim(ctx, w)
 		}
 	}
 }
@@ -126,6 +131,9 @@ func (m *Monitor) Watch(ctx context.Context, receive func() (router.Orders, erro
 func (m *Monitor) obey(orders router.Orders) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if slices.Contains(orders.Unwell, "") {
+		m.own.asked.Store(true)
+	}
 	before := m.watched
 	if orders.Complete {
 		m.watched = map[backend.Key]*watched{}
@@ -138,12 +146,15 @@ func (m *Monitor) obey(orders router.Orders) {
 		}
 		w := before[id.Key]
 		if w == nil || w.id != id {
-			w = &watched{id: id}
+			w = &watched{id: id, health: router.Health{Since: time.Now()}}
 		}
 		m.watched[id.Key] = w
 		w.order.Store(&order)
 		// The replica that sent this may have heard nothing of the volume yet.
 		w.retell.Store(true)
+		if slices.Contains(orders.Unwell, order.ID) {
+			w.asked.Store(true)
+		}
 		w.changed.Store(true)
 	}
 }

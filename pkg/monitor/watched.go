@@ -32,6 +32,11 @@ type watched struct {
 	changed, retell atomic.Bool
 	last            atomic.Pointer[volume.Examination]
 
+	// asked says that a controller wants its health, even if that is good.
+	asked atomic.Bool
+	// recording says that the claim is being written to the record, or that this failed a moment ago.
+	recording atomic.Bool
+
 	// looking guards the rest.
 	looking         sync.Mutex
 	nextExamination time.Time
@@ -75,7 +80,8 @@ func (w *watched) examine(m *Monitor) *volume.Examination {
 		w.health = router.Health{Findings: examination.Findings, Since: time.Now()}
 	}
 	retell := w.retell.Swap(false)
-	if health := w.health; isNews || retell && len(health.Findings) > 0 {
+	asked := w.asked.Swap(false)
+	if health := w.health; isNews || asked || retell && len(health.Findings) > 0 {
 		m.tell(router.Report{ID: w.id.String(), Health: &health})
 	}
 	if retell {

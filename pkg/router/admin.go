@@ -15,6 +15,8 @@ import (
 const (
 	AdminPort = 9811
 	AdminPath = "/v1/nodes"
+	// UptimeHeader says for how long the replica has run, as a Go duration.
+	UptimeHeader = "Headroom-Uptime"
 
 	statusTimeout = 10 * time.Second
 )
@@ -35,7 +37,7 @@ func (h *Hub) Status(ctx context.Context) []NodeStatus {
 				}
 			}
 			// The name is the one that the node proved, whatever it says now.
-			statuses[i].Name, statuses[i].Connected = node.Name, node.Connected()
+			statuses[i].Name, statuses[i].Connected, statuses[i].Since = node.Name, node.Connected(), node.Since
 			return nil
 		})
 	}
@@ -48,6 +50,7 @@ func (h *Hub) AdminHandler() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET "+AdminPath, func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
+		w.Header().Set(UptimeHeader, time.Since(h.started).String())
 		_ = json.NewEncoder(w).Encode(h.Status(r.Context()))
 	})
 	return mux

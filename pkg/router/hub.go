@@ -17,7 +17,6 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/driver"
 	"github.com/headroom-csi/headroom/pkg/errs"
-	"github.com/headroom-csi/headroom/pkg/metrics"
 	"github.com/headroom-csi/headroom/pkg/volume"
 )
 
@@ -34,8 +33,10 @@ type Hub struct {
 	mu      sync.Mutex
 	started time.Time
 	silence time.Duration
-	// nodes holds every node that has connected, by the hash of its name.
+	// nodes holds every node that has connected and is not forgotten, by the hash of its name.
 	nodes map[string]*Node
+	// published holds the names of the nodes that have a metric.
+	published map[string]bool
 	// tickets maps the code of each unused ticket to the ticket.
 	tickets sync.Map
 }
@@ -57,7 +58,7 @@ func (n *Node) csi() csi.ControllerClient { return csi.NewControllerClient(n.cli
 
 // NewHub returns a hub that no node has reached yet.
 func NewHub(key tls.Certificate, authenticate Authenticator) *Hub {
-	return &Hub{Key: key, Authenticate: authenticate, started: time.Now(), silence: silenceLimit, nodes: map[string]*Node{}}
+	return &Hub{Key: key, Authenticate: authenticate, started: time.Now(), silence: silenceLimit, nodes: map[string]*Node{}, published: map[string]bool{}}
 }
 
 // Serve accepts nodes until ctx ends.
@@ -163,7 +164,7 @@ func (h *Hub) replace(old, node *Node) {
 	present := h.nodes[hash]
 	if old == nil || present == old {
 		h.nodes[hash] = node
-		metrics.NodeConnected.WithLabelValues(node.Name).Set(map[bool]float64{true: 1}[node.Connected()])
+		h.publish(node.Name, node.Connected())
 	}
 	h.mu.Unlock()
 	// A node that restarts may be back before its old connection has timed out.
@@ -172,7 +173,7 @@ func (h *Hub) replace(old, node *Node) {
 	}
 }
 
-// Nodes returns every node that has connected since the replica started.
+// Nodes returns every node that has connected since the replica started, unless it was removed.
 func (h *Hub) Nodes() []*Node {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -183,12 +184,12 @@ func (h *Hub) Nodes() []*Node {
 	return nodes
 }
 
-// gatherTime is above the time for which DNS is usually cached, after which a node that is running has found a new replica.
-const gatherTime = 45 * time.Second
+// GatherTime is above the time for which DNS is usually cached, after which a node that is running has found a new replica.
+const GatherTime = 45 * time.Second
 
 // Awaited returns those of the named nodes that a new replica should still wait for before it counts as ready.
 func (h *Hub) Awaited(names []string) []string {
-	if time.Since(h.started) > gatherTime {
+	if time.Since(h.started) > GatherTime {
 		return nil
 	}
 	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return h.find(volume.NodeHash(name)).Connected() })

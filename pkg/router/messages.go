@@ -29,6 +29,9 @@ type Orders struct {
 	// Complete withdraws every order that is not in the list.
 	Complete bool    `json:"complete,omitempty"`
 	List     []Order `json:"list"`
+	// Unwell has the ids of whose findings the controller knows, with "" for the node's own. The node reports
+	// their Health even if it is good, since after a restart it does not know what it has to withdraw.
+	Unwell []string `json:"unwell,omitempty"`
 }
 
 // Report is what comes up about one volume. It has Health or Need. With no ID, it is the Health of the node itself.
@@ -58,6 +61,8 @@ type Need struct {
 type NodeStatus struct {
 	Name      string `json:"name"`
 	Connected bool   `json:"connected"`
+	// Since is when it connected to the replica, or if it is away, when it left.
+	Since time.Time `json:"since,omitzero"`
 	// Error says why a connected node gave no answer.
 	Error     string           `json:"error,omitempty"`
 	Pools     []PoolStatus     `json:"pools"`

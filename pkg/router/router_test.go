@@ -207,7 +207,7 @@ func TestNewReplicaWaitsForItsNodesButNotForEver(t *testing.T) {
 	w := newNetwork(t)
 	w.join("a")
 	require.Equal(t, []string{"b"}, w.hub.Awaited([]string{"a", "b"}))
-	require.Empty(t, (&Hub{started: time.Now().Add(-2 * gatherTime)}).Awaited([]string{"b"}))
+	require.Empty(t, (&Hub{started: time.Now().Add(-2 * GatherTime)}).Awaited([]string{"b"}))
 }
 
 // The greetings are written out, so that a change which would strand a neighbouring release fails here.

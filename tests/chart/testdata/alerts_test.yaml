@@ -21,6 +21,7 @@ tests:
       - {series: 'headroom_node_connected{pod="0",node="a"}', values: 0+0x20}
       - {series: 'headroom_node_connected{pod="1",node="a"}', values: 1+0x20}
       - {series: 'headroom_node_connected{pod="0",node="b"}', values: 0+0x20}
+      - {series: 'headroom_autogrow_raises_total{pod="0"}', values: 0+0x20}
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 1m
@@ -35,3 +36,11 @@ tests:
           - {value: 1, labels: '{alertname="HeadroomPoolInTrouble",node="a",pool="thin"}'}
           - {value: 1, labels: '{alertname="HeadroomPoolNearlyFull",node="a",pool="thin"}'}
           - {value: 1, labels: '{alertname="HeadroomNodeNotConnected",node="b"}'}
+  - interval: 1m
+    input_series:
+      - {series: 'headroom_autogrow_raises_total{pod="0"}', values: 0+0x2 stale}
+    promql_expr_test:
+      - expr: max without (alertstate, severity) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {value: 1, labels: '{alertname="HeadroomControllerMissing"}'}

@@ -39,3 +39,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} is connected to no controller, so its volumes cannot grow."
+      - alert: HeadroomControllerMissing
+        expr: absent(headroom_autogrow_raises_total)
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "No controller reports metrics. Without one, no volume can be made, grown or deleted."
