@@ -39,6 +39,10 @@ linters:
             - {pkg: github.com/container-storage-interface, desc: nothing below pkg/driver knows CSI}
             - {pkg: k8s.io/api/, desc: nothing below pkg/driver knows Kubernetes objects}
             - {pkg: k8s.io/client-go, desc: nothing below pkg/driver knows Kubernetes objects}
+        pure-decisions:
+          files: ["**/pkg/repair/**"]
+          deny:
+            - {pkg: k8s.io/client-go, desc: pkg/repair decides from a State and has no client}
         one-command-runner:
           files: ["**/pkg/**", "**/cmd/**", "!**/pkg/sys/command.go"]
           deny:

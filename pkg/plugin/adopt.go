@@ -3,154 +3,124 @@ package plugin
 import (
 	"context"
 	"fmt"
-	"maps"
-	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 	core "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
-	"github.com/headroom-csi/headroom/pkg/backend"
-	"github.com/headroom-csi/headroom/pkg/driver"
+	"github.com/headroom-csi/headroom/pkg/repair"
 )
 
 func (s *session) adoptCommand() *cobra.Command {
-	var class string
+	var request repair.AdoptRequest
 	cmd := &cobra.Command{
-		Use: "adopt NODE [VOLUME ...]", Short: "Make PersistentVolumes for volumes that came back under another node name, or in a new cluster",
+		Use: "adopt NODE [VOLUME | SNAPSHOT ...]", Short: "Make the objects for volumes and snapshots that came back under another node name, or in a new cluster",
 		Args: cobra.MinimumNArgs(1), ValidArgsFunction: s.completingNodes(),
-		RunE: s.running(func(ctx context.Context, args []string) error { return s.adopt(ctx, args[0], args[1:], class) }),
+		RunE: s.running(func(ctx context.Context, args []string) error {
+			request.Node, request.Names = args[0], args[1:]
+			return s.adopt(ctx, request)
+		}),
 	}
-	cmd.Flags().StringVar(&class, "class", "", "the class of new PersistentVolumes (default: the claim's, or the one class of the volume's pool)")
+	cmd.Flags().StringVar(&request.Class, "class", "", "the class of new PersistentVolumes (default: the claim's, or the one class of the volume's pool)")
+	cmd.Flags().StringVar(&request.Claim, "claim", "", "NAMESPACE/NAME of the claim that gets the one volume (default: the claim that last had it)")
 	s.offerDryRun(cmd)
 	return cmd
 }
 
-func (s *session) adopt(ctx context.Context, node string, names []string, class string) error {
-	v, err := s.loadAll(ctx)
+func (s *session) adopt(ctx context.Context, request repair.AdoptRequest) error {
+	c, err := s.loadAll(ctx)
 	if err != nil {
 		return err
 	}
-	if !v.answers(node) {
-		return fmt.Errorf("node %q is not connected: see `kubectl headroom doctor`", node)
+	plan, err := c.Adopt(request)
+	if err != nil {
+		return err
 	}
-	wanted := func(one *stored) bool {
-		return one != nil && one.Node == node && (len(names) == 0 || slices.Contains(names, one.Name))
+	for _, note := range plan.Notes {
+		s.notef("Warning: %s.", note)
 	}
-	var pvs []*core.PersistentVolume
-	found := v.orphans()
-	for _, one := range found.PersistentVolumes {
-		if wanted(one.moved) {
-			pvs = append(pvs, rehome(one.pv, one.moved))
+	for _, step := range plan.Volumes {
+		pv, claim := step.PV, "any claim"
+		if err := s.adoptVolume(ctx, step); err != nil {
+			return fmt.Errorf("pv/%s: %w; run the same command again to finish", pv.Name, err)
 		}
-	}
-	replaced := len(pvs)
-	for _, one := range found.Volumes {
-		if wanted(one) {
-			pv, err := v.revive(one, class)
-			if err != nil {
-				return fmt.Errorf("volume %s: %w", one.Name, err)
-			}
-			pvs = append(pvs, pv)
+		if ref := pv.Spec.ClaimRef; ref != nil {
+			claim = ref.Namespace + "/" + ref.Name
 		}
+		s.sayf("pv/%s: %s of class %q for %s%s", pv.Name, pv.Spec.Capacity.Storage(), pv.Spec.StorageClassName, claim, s.dryRunSuffix())
 	}
-	if len(pvs) < max(len(names), 1) {
-		return fmt.Errorf("node %q has no such volume without a PersistentVolume: `kubectl headroom orphans` lists them", node)
-	}
-	for i, pv := range pvs {
-		if err := s.place(ctx, pv, i < replaced); err != nil {
-			return err
+	for _, step := range plan.Snapshots {
+		if err := s.adoptSnapshot(ctx, step); err != nil {
+			return fmt.Errorf("volumesnapshotcontent/%s: %w; run the same command again to finish", step.Content.Name, err)
 		}
+		ref := step.Content.Spec.VolumeSnapshotRef
+		s.sayf("volumesnapshotcontent/%s: for %s/%s%s", step.Content.Name, ref.Namespace, ref.Name, s.dryRunSuffix())
 	}
 	return nil
 }
 
-// place makes a PersistentVolume. If that is interrupted after the old one has gone, the next run revives the volume.
-func (s *session) place(ctx context.Context, pv *core.PersistentVolume, replace bool) error {
-	claim := "any claim"
-	if ref := pv.Spec.ClaimRef; ref != nil {
-		claim = ref.Namespace + "/" + ref.Name
+func (s *session) adoptSnapshot(ctx context.Context, step repair.SnapshotAdoption) (err error) {
+	switch content := step.Content; {
+	case s.dryRun:
+	case content.UID != "":
+		err = s.setHandle(ctx, repair.Object{Name: content.Name, UID: content.UID}, step.Handle)
+	default:
+		_, err = s.createContent(ctx, content)
 	}
-	if !s.dryRun {
-		if replace {
-			if err := s.retain(ctx, pv.Name); err != nil {
-				return err
-			}
-			if err := s.forget(ctx, pv.Name); err != nil {
-				return err
-			}
+	return err
+}
+
+func (s *session) adoptVolume(ctx context.Context, step repair.VolumeAdoption) (err error) {
+	switch pvs := s.client.CoreV1().PersistentVolumes(); {
+	case s.dryRun:
+	case step.Rebind:
+		_, err = pvs.Update(ctx, step.PV, meta.UpdateOptions{})
+	case step.StandIn != nil:
+		err = s.replacePV(ctx, step)
+	default:
+		_, err = pvs.Create(ctx, step.PV, meta.CreateOptions{})
+	}
+	return err
+}
+
+// replacePV saves the definition before it changes anything, even the policy.
+func (s *session) replacePV(ctx context.Context, step repair.VolumeAdoption) error {
+	pvs := s.client.CoreV1().PersistentVolumes()
+	standIn, err := pvs.Create(ctx, step.StandIn, meta.CreateOptions{})
+	if apierrors.IsAlreadyExists(err) {
+		standIn, err = pvs.Get(ctx, step.StandIn.Name, meta.GetOptions{})
+	}
+	if err != nil {
+		return err
+	}
+	if step.Old.Name != "" {
+		if err := s.retain(ctx, step.Old); err != nil {
+			return err
 		}
-		if _, err := s.client.CoreV1().PersistentVolumes().Create(ctx, pv, meta.CreateOptions{}); err != nil {
+		if err := s.deletePV(ctx, step.Old); err != nil {
 			return err
 		}
 	}
-	s.sayf("pv/%s: %s of class %q for %s%s", pv.Name, pv.Spec.Capacity.Storage(), pv.Spec.StorageClassName, claim, map[bool]string{true: " (dry run)"}[s.dryRun])
-	return nil
-}
-
-// persistentVolumeFor describes a volume that no claim has yet, and that outlives its claim.
-func persistentVolumeFor(one *stored, name string) *core.PersistentVolume {
-	pv := &core.PersistentVolume{
-		ObjectMeta: meta.ObjectMeta{Name: name, Annotations: map[string]string{"pv.kubernetes.io/provisioned-by": driver.Name}},
-		Spec: core.PersistentVolumeSpec{
-			Capacity:                      core.ResourceList{core.ResourceStorage: *resource.NewQuantity(max(one.Size, 1), resource.BinarySI)},
-			AccessModes:                   []core.PersistentVolumeAccessMode{core.ReadWriteOnce},
-			PersistentVolumeReclaimPolicy: core.PersistentVolumeReclaimRetain,
-			PersistentVolumeSource:        core.PersistentVolumeSource{CSI: &core.CSIPersistentVolumeSource{Driver: driver.Name, VolumeHandle: one.ID, FSType: one.Content}},
-			NodeAffinity: &core.VolumeNodeAffinity{Required: &core.NodeSelector{NodeSelectorTerms: []core.NodeSelectorTerm{{
-				MatchExpressions: []core.NodeSelectorRequirement{{Key: driver.TopologyKey, Operator: core.NodeSelectorOpIn, Values: []string{driver.TopologyValue(one.Node)}}},
-			}}}},
-		},
-	}
-	if one.Content == backend.Block {
-		pv.Spec.VolumeMode, pv.Spec.CSI.FSType = new(core.PersistentVolumeBlock), ""
-	}
-	return pv
-}
-
-// rehome copies a PersistentVolume, whose id and node cannot be changed in place. Its claim binds to the copy.
-func rehome(old *core.PersistentVolume, one *stored) *core.PersistentVolume {
-	pv := &core.PersistentVolume{ObjectMeta: meta.ObjectMeta{Name: old.Name, Labels: old.Labels, Annotations: old.Annotations}, Spec: *old.Spec.DeepCopy()}
-	pv.Spec.CSI.VolumeHandle, pv.Spec.NodeAffinity = one.ID, persistentVolumeFor(one, "").Spec.NodeAffinity
-	// A volume whose claim has gone must not be deleted by being adopted.
-	if old.Status.Phase != core.VolumeBound {
-		pv.Spec.PersistentVolumeReclaimPolicy = core.PersistentVolumeReclaimRetain
-	}
-	return pv
-}
-
-// revive describes a volume that has no PersistentVolume, reserved for the claim that it was made for.
-func (v *view) revive(one *stored, class string) (*core.PersistentVolume, error) {
-	name := one.Name
-	if len(validation.IsDNS1123Subdomain(name)) > 0 || v.pvs[name] != nil {
-		name = "adopted-" + string(onDisk(one.ID).Key)
-	}
-	pv := persistentVolumeFor(one, name)
-	if namespace, claim, ok := strings.Cut(one.Claim, "/"); ok {
-		pv.Spec.ClaimRef = &core.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: namespace, Name: claim}
-	}
-	for i, pvc := range v.claims {
-		if pvc.Spec.VolumeName == name || pvc.Spec.VolumeName == "" && pvc.Namespace+"/"+pvc.Name == one.Claim {
-			pv.Spec.ClaimRef = &core.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: pvc.Namespace, Name: pvc.Name, UID: pvc.UID}
-			pv.Spec.AccessModes, class = pvc.Spec.AccessModes, autogrow.ClassName(&v.claims[i])
+	if !step.Made {
+		if _, err := pvs.Create(ctx, step.PV, meta.CreateOptions{}); err != nil {
+			return err
 		}
 	}
-	if class == "" {
-		candidates := slices.DeleteFunc(slices.Sorted(maps.Keys(v.classes)), func(name string) bool {
-			return v.classes[name].Provisioner != driver.Name || poolOfClass(v.classes[name]) != one.Pool
-		})
-		if len(candidates) != 1 {
-			return nil, fmt.Errorf("its pool %q has the classes %q: name one with --class", one.Pool, candidates)
-		}
-		class = candidates[0]
+	if err := s.touchClaim(ctx, step.PV.Spec.ClaimRef); err != nil {
+		return err
 	}
-	pv.Spec.StorageClassName = class
-	if known := v.classes[class]; known != nil && pv.Spec.VolumeMode == nil {
-		pv.Spec.MountOptions = known.MountOptions
+	return s.deletePV(ctx, repair.Object{Name: standIn.Name, UID: standIn.UID})
+}
+
+// touchClaim has Kubernetes look at a claim now, which would otherwise stay Lost until its next resync. The controller removes the mark.
+func (s *session) touchClaim(ctx context.Context, ref *core.ObjectReference) error {
+	if ref == nil {
+		return nil
 	}
-	return pv, nil
+	patch := fmt.Appendf(nil, `{"metadata":{"annotations":{%q:""}}}`, autogrow.NudgeAnnotation)
+	_, err := s.client.CoreV1().PersistentVolumeClaims(ref.Namespace).Patch(ctx, ref.Name, types.MergePatchType, patch, meta.PatchOptions{})
+	return ignoreNotFound(err)
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"text/tabwriter"
 	"unicode"
@@ -92,22 +91,6 @@ func (s *session) table(header []string, rows []row) {
 		text.WriteString(line + "\n")
 	}
 	_, _ = fmt.Fprint(s.out, text.String())
-}
-
-// rough prints a size to about three digits.
-func rough(bytes int64) string {
-	value, unit := float64(bytes), ""
-	for _, next := range []string{"Ki", "Mi", "Gi", "Ti", "Pi"} {
-		if value < 1024 {
-			break
-		}
-		value, unit = value/1024, next
-	}
-	decimals := 1
-	if value >= 100 {
-		decimals = 0
-	}
-	return strings.TrimSuffix(strconv.FormatFloat(value, 'f', decimals, 64), ".0") + unit
 }
 
 func bar(share float64) string {

@@ -14,9 +14,10 @@ import (
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/util/retry"
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
-	"github.com/headroom-csi/headroom/pkg/router"
+	"github.com/headroom-csi/headroom/pkg/repair"
 	"github.com/headroom-csi/headroom/pkg/size"
 )
 
@@ -104,7 +105,7 @@ func (r *resize) claim(ctx context.Context, name string, wish wish) error {
 	if err != nil {
 		return err
 	}
-	v, err := r.load(ctx, r.namespace)
+	cluster, err := r.load(ctx)
 	if err != nil {
 		return err
 	}
@@ -116,71 +117,102 @@ func (r *resize) claim(ctx context.Context, name string, wish wish) error {
 	} else if target < min(capacity, request) {
 		return fmt.Errorf("pvc/%s has %s, and a volume never shrinks: copy its data to a smaller claim", name, size.Format(capacity))
 	}
-	c, _ := v.describe(pvc)
-	if err := r.check(ctx, v, []claim{c}, target); err != nil {
+	c := cluster.Describe(pvc)
+	if err := r.check(ctx, cluster, []repair.Claim{c}, target); err != nil {
 		return err
 	}
-	return r.raise(ctx, []claim{c}, target)
+	start := time.Now()
+	if err := r.request(ctx, pvc, target, ""); err != nil {
+		return err
+	}
+	return r.awaitAll(ctx, []repair.Claim{c}, target, start)
 }
 
 // check refuses, before anything changes, what the class, a quota or a pool would refuse later.
-func (r *resize) check(ctx context.Context, v *view, claims []claim, target int64) error {
+func (r *resize) check(ctx context.Context, cluster *repair.Cluster, claims []repair.Claim, target int64) error {
 	rules, err := autogrow.ReadRules(ctx, r.client.CoreV1(), r.namespace)
-	v.miss("the namespace's quotas", err)
-	r.noteUnchecked(v)
+	if err != nil {
+		r.noteUnchecked(cluster, unread(repair.Quotas, err))
+	} else {
+		r.noteUnchecked(cluster)
+	}
 	var charged int64
-	taken := map[*router.PoolStatus]int64{}
+	type place struct{ node, pool string }
+	taken := map[place]int64{}
 	for _, c := range claims {
-		if err := r.checkClaim(v, c); err != nil {
+		if err := r.checkClaim(cluster, c); err != nil {
 			return fmt.Errorf("pvc/%s: %w", c.Name, err)
 		}
 		if allowed := rules.Allow(c.PersistentVolumeClaim, charged); target > allowed.Most {
 			return fmt.Errorf("pvc/%s: %s allows it at most %s: ask for that, or raise the rule", c.Name, allowed.Rule, size.Format(allowed.Most))
 		}
 		charged += max(0, target-autogrow.Request(c.PersistentVolumeClaim))
-		if c.stored == nil {
+		if c.Volume == nil {
 			continue
 		}
-		p := v.pool(c.node, c.stored.Pool)
-		if most := c.stored.Size + max(0, p.Free-taken[p]); target > most {
+		p, at := cluster.Pool(c.Node, c.Volume.Pool), place{c.Node, c.Volume.Pool}
+		if most := c.Volume.Size + max(0, p.Free-taken[at]); target > most {
 			return fmt.Errorf("pvc/%s: %s does not fit in pool %q on node %q: the largest size that fits is %s; ask for that, or add space to the pool",
-				c.Name, size.Format(target), p.Name, c.node, size.Format(most))
+				c.Name, size.Format(target), p.Name, c.Node, size.Format(most))
 		}
-		taken[p] += max(0, target-c.stored.Size)
+		taken[at] += max(0, target-c.Volume.Size)
 	}
 	return nil
 }
 
-func (r *resize) checkClaim(v *view, c claim) error {
-	_, ours := v.describe(c.PersistentVolumeClaim)
+func (r *resize) checkClaim(cluster *repair.Cluster, c repair.Claim) error {
 	switch owner := autogrow.OwnerOf(c); {
 	case c.Status.Phase != core.ClaimBound:
 		return errors.New("it is not bound, and only a bound claim can grow: wait for its pod, or make it again at the new size")
-	case !ours && len(v.unchecked) == 0:
+	case !c.Ours && cluster.Read(repair.PVs):
 		return errors.New("it is not a headroom volume: raise it with kubectl patch")
-	case c.class != nil && !allowsExpansion(c.class):
-		return fmt.Errorf("its class does not allow expansion: run `%s`", expansionFix(c.class))
+	case c.Class != nil && !repair.AllowsExpansion(c.Class):
+		return fmt.Errorf("its class does not allow expansion: run `%s`", repair.ExpansionFix(c.Class))
 	case owner != nil && !r.force:
-		return fmt.Errorf("%s applies its size, and would fail or replace the claim: raise %s, or pass --force", owner.Name, owner.Raise)
-	case v.nodes != nil && c.stored == nil:
-		return fmt.Errorf("its volume on node %q is out of reach: see `kubectl headroom doctor`", c.node)
+		return fmt.Errorf("%s applies its size, and %s: raise %s, or pass --force", owner.Name, owner.Harm, owner.Raise)
+	case c.Volume == nil && cluster.Read(repair.PVs) && cluster.Doubt(c.Node) == "":
+		return fmt.Errorf("its volume on node %q is out of reach: see `kubectl headroom doctor`", c.Node)
 	}
 	return nil
 }
 
-func (r *resize) raise(ctx context.Context, claims []claim, target int64) error {
-	client, start := r.client.CoreV1().PersistentVolumeClaims(r.namespace), time.Now()
-	options, suffix := meta.PatchOptions{}, ""
+// request sets a claim's size. With a version, it fails if the claim has changed since.
+func (r *resize) request(ctx context.Context, pvc *core.PersistentVolumeClaim, target int64, version string) error {
+	var options meta.PatchOptions
 	if r.dryRun {
-		options.DryRun, suffix = []string{meta.DryRunAll}, " (dry run)"
+		options.DryRun = []string{meta.DryRunAll}
 	}
-	patch := fmt.Appendf(nil, `{"spec":{"resources":{"requests":{"storage":%q}}}}`, size.Format(target))
+	precondition := ""
+	if version != "" {
+		precondition = fmt.Sprintf(`"metadata":{"resourceVersion":%q},`, version)
+	}
+	patch := fmt.Appendf(nil, `{%s"spec":{"resources":{"requests":{"storage":%q}}}}`, precondition, size.Format(target))
+	if _, err := r.client.CoreV1().PersistentVolumeClaims(r.namespace).Patch(ctx, pvc.Name, types.MergePatchType, patch, options); err != nil {
+		return err
+	}
+	r.sayf("pvc/%s: asked for %s, has %s%s", pvc.Name, size.Format(target), size.Format(autogrow.Capacity(pvc)), r.dryRunSuffix())
+	return nil
+}
+
+// raise brings claims to at least a size. It lowers no request.
+func (r *resize) raise(ctx context.Context, claims []repair.Claim, target int64) error {
+	start := time.Now()
 	for _, c := range claims {
-		if _, err := client.Patch(ctx, c.Name, types.MergePatchType, patch, options); err != nil {
+		err := retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+			pvc, err := r.client.CoreV1().PersistentVolumeClaims(r.namespace).Get(ctx, c.Name, meta.GetOptions{})
+			if err != nil || autogrow.Request(pvc) >= target {
+				return err
+			}
+			return r.request(ctx, pvc, target, pvc.ResourceVersion)
+		})
+		if err != nil {
 			return err
 		}
-		r.sayf("pvc/%s: asked for %s, has %s%s", c.Name, size.Format(target), size.Format(autogrow.Capacity(c.PersistentVolumeClaim)), suffix)
 	}
+	return r.awaitAll(ctx, claims, target, start)
+}
+
+func (r *resize) awaitAll(ctx context.Context, claims []repair.Claim, target int64, start time.Time) error {
 	if r.dryRun {
 		return nil
 	}
@@ -196,7 +228,7 @@ func (r *resize) raise(ctx context.Context, claims []claim, target int64) error 
 }
 
 func (r *resize) await(ctx context.Context, name string, target int64) error {
-	lastSaid := time.Now()
+	start, said := time.Now(), ""
 	err := wait.PollUntilContextCancel(ctx, 50*time.Millisecond, true, func(ctx context.Context) (bool, error) {
 		pvc, err := r.client.CoreV1().PersistentVolumeClaims(r.namespace).Get(ctx, name, meta.GetOptions{})
 		switch {
@@ -205,11 +237,12 @@ func (r *resize) await(ctx context.Context, name string, target int64) error {
 		case autogrow.Capacity(pvc) >= target:
 			return true, nil
 		case autogrow.Refused(pvc):
-			return false, fmt.Errorf("refused %s. To take the request back, resize it to %s", resizeError(pvc), size.Format(autogrow.Capacity(pvc)))
-		case time.Since(lastSaid) > 3*time.Second:
-			state, _ := new(view).growth(claim{PersistentVolumeClaim: pvc})
+			return false, fmt.Errorf("refused %s. To take the request back, resize it to %s", repair.ResizeError(pvc), size.Format(autogrow.Capacity(pvc)))
+		}
+		state, _ := new(repair.Cluster).Growth(repair.Claim{PersistentVolumeClaim: pvc})
+		if state != said && time.Since(start) > 3*time.Second {
 			r.notef("pvc/%s: %s", name, state)
-			lastSaid = time.Now()
+			said = state
 		}
 		return false, nil
 	})

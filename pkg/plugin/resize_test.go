@@ -5,6 +5,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/headroom-csi/headroom/pkg/repair"
 	"github.com/headroom-csi/headroom/pkg/size"
 )
 
@@ -22,5 +23,5 @@ func TestWish(t *testing.T) {
 
 func TestTextFromTheClusterStaysText(t *testing.T) {
 	require.Equal(t, "a [2J b c", plain("a\x1b[2J\nb\tc"))
-	require.Equal(t, []string{"0", "1Ki", "1.5Gi", "954Mi"}, []string{rough(0), rough(1024), rough(1536 * size.MiB), rough(1e9)})
+	require.Equal(t, []string{"0", "1Ki", "1.5Gi", "954Mi"}, []string{repair.Rough(0), repair.Rough(1024), repair.Rough(1536 * size.MiB), repair.Rough(1e9)})
 }

@@ -12,14 +12,16 @@ import (
 
 	"github.com/spf13/cobra"
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/headroom-csi/headroom/pkg/driver"
+	"github.com/headroom-csi/headroom/pkg/repair"
 )
 
-// ErrFindings means that a check ran and found something, which it has printed.
+// ErrFindings means that a check ran and found something or was incomplete, which it has printed.
 var ErrFindings = errors.New("there are findings")
 
 // session is the flags and connections that the commands share.
@@ -35,7 +37,10 @@ type session struct {
 	out, errOut io.Writer
 	config      *rest.Config
 	client      kubernetes.Interface
+	dynamic     dynamic.Interface
 	namespace   string
+	// ask asks one controller pod about the nodes.
+	ask func(ctx context.Context, pod string) (repair.Replica, error)
 }
 
 // Command returns the plugin's root command.
@@ -45,7 +50,7 @@ func Command() *cobra.Command {
 		Use:           "kubectl-headroom",
 		Annotations:   map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl headroom"},
 		Short:         "Inspect, grow and repair headroom-csi volumes",
-		Long:          "Inspect, grow and repair headroom-csi volumes.\n\nThe exit code is 0 on success, 1 on an error, and 2 if doctor or orphans finds something.",
+		Long:          "Inspect, grow and repair headroom-csi volumes.\n\nThe exit code is 0 on success, 1 on an error, and 2 if doctor or orphans finds something, or if they or status could not check everything.",
 		Version:       driver.Version(),
 		SilenceUsage:  true,
 		SilenceErrors: true,
@@ -77,6 +82,10 @@ func (s *session) connect(cmd *cobra.Command) (err error) {
 		s.namespace = meta.NamespaceAll
 	}
 	s.config.QPS, s.config.Burst = 50, 100
+	s.ask = s.askController
+	if s.dynamic, err = dynamic.NewForConfig(s.config); err != nil {
+		return err
+	}
 	s.client, err = kubernetes.NewForConfig(s.config)
 	return err
 }
@@ -119,6 +128,13 @@ func (s *session) offerAllNamespaces(cmd *cobra.Command) {
 
 func (s *session) offerDryRun(cmd *cobra.Command) {
 	cmd.Flags().BoolVar(&s.dryRun, "dry-run", false, "check and say what would be done, and change nothing")
+}
+
+func (s *session) dryRunSuffix() string {
+	if s.dryRun {
+		return " (dry run)"
+	}
+	return ""
 }
 
 func (s *session) offerYes(cmd *cobra.Command) {

@@ -9,6 +9,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/duration"
 
+	"github.com/headroom-csi/headroom/pkg/repair"
 	"github.com/headroom-csi/headroom/pkg/router"
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/volume"
@@ -18,7 +19,7 @@ import (
 type SnapshotStatus struct {
 	Node string `json:"node"`
 	router.SnapshotStatus
-	// Of is the claim that its source was made for, while that source exists.
+	// Of is the claim that last had its source, while that source exists.
 	Of   string       `json:"of,omitempty"`
 	Copy *volume.Copy `json:"copy,omitempty"`
 }
@@ -27,13 +28,13 @@ func describeCopy(c volume.Copy) string {
 	if c.Total == 0 {
 		return "copying"
 	}
-	return fmt.Sprintf("copying, %d%% of %s", c.Percent(), rough(c.Total))
+	return fmt.Sprintf("copying, %d%% of %s", c.Percent(), repair.Rough(c.Total))
 }
 
-// snapshots returns those that were taken for a namespace, or all.
-func (v *view) snapshots(namespace string) []SnapshotStatus {
+// snapshotsOf returns those that were taken for a namespace, or all.
+func snapshotsOf(cluster *repair.Cluster, namespace string) []SnapshotStatus {
 	found := []SnapshotStatus{}
-	for name, node := range v.nodes {
+	for name, node := range cluster.Storage {
 		listed := slices.Clone(node.Snapshots)
 		for _, c := range node.Copies {
 			if c.Snapshot && !slices.ContainsFunc(listed, func(s router.SnapshotStatus) bool { return s.Name == c.Name }) {
@@ -42,10 +43,10 @@ func (v *view) snapshots(namespace string) []SnapshotStatus {
 		}
 		for _, one := range listed {
 			status := SnapshotStatus{Node: name, SnapshotStatus: one}
-			if source := v.stored[one.Source]; source != nil {
+			if source := cluster.Volumes[one.Source]; source != nil {
 				status.Of, status.Pool, status.Size = source.Claim, source.Pool, cmp.Or(one.Size, source.Size)
 			}
-			if progress, copying := v.copies[one.Name]; copying && !one.Ready {
+			if progress, copying := cluster.Copies[one.Name]; copying && !one.Ready {
 				status.Copy = &progress
 			}
 			if namespace == "" || strings.HasPrefix(one.Claim, namespace+"/") {

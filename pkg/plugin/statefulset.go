@@ -22,6 +22,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
 	"github.com/headroom-csi/headroom/pkg/driver"
+	"github.com/headroom-csi/headroom/pkg/repair"
 	"github.com/headroom-csi/headroom/pkg/size"
 )
 
@@ -47,11 +48,7 @@ type setResize struct {
 }
 
 func (r *resize) statefulSet(ctx context.Context, name string, wish wish) error {
-	client, err := dynamic.NewForConfig(r.config)
-	if err != nil {
-		return err
-	}
-	s := setResize{r, client.Resource(apps.SchemeGroupVersion.WithResource("statefulsets")).Namespace(r.namespace), name,
+	s := setResize{r, r.dynamic.Resource(apps.SchemeGroupVersion.WithResource("statefulsets")).Namespace(r.namespace), name,
 		fmt.Sprintf("%.30s-resize-%.4x", regexp.MustCompile(`\W`).ReplaceAllString(name, "-"), sha256.Sum256([]byte(name)))}
 	earlier, err := s.readPlan(ctx)
 	if err != nil {
@@ -101,19 +98,18 @@ func templateIndex(set apps.StatefulSet, name string) (int, error) {
 }
 
 // claimsOf includes those of replicas that were scaled away, since they may come back.
-func (s setResize) claimsOf(v *view, template string) (claims []claim) {
+func (s setResize) claimsOf(cluster *repair.Cluster, template string) (claims []repair.Claim) {
 	pattern := regexp.MustCompile("^" + regexp.QuoteMeta(template+"-"+s.name+"-") + "[0-9]+$")
-	for i := range v.claims {
-		if pattern.MatchString(v.claims[i].Name) && v.claims[i].DeletionTimestamp == nil {
-			c, _ := v.describe(&v.claims[i])
-			claims = append(claims, c)
+	for i := range cluster.Claims {
+		if pattern.MatchString(cluster.Claims[i].Name) && cluster.Claims[i].DeletionTimestamp == nil {
+			claims = append(claims, cluster.Describe(&cluster.Claims[i]))
 		}
 	}
 	return claims
 }
 
-func below(claims []claim, bytes int64) []claim {
-	return slices.DeleteFunc(claims, func(c claim) bool { return autogrow.Capacity(c.PersistentVolumeClaim) >= bytes })
+func below(claims []repair.Claim, bytes int64) []repair.Claim {
+	return slices.DeleteFunc(claims, func(c repair.Claim) bool { return autogrow.Capacity(c.PersistentVolumeClaim) >= bytes })
 }
 
 // makePlan checks everything and stores the plan. It returns nil if nothing is left to do.
@@ -130,12 +126,12 @@ func (s setResize) makePlan(ctx context.Context, wish wish) (*plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	v, err := s.load(ctx, s.namespace)
+	cluster, err := s.load(ctx)
 	if err != nil {
 		return nil, err
 	}
 	template := &set.Spec.VolumeClaimTemplates[index]
-	claims, largest := s.claimsOf(v, template.Name), autogrow.Request(template)
+	claims, largest := s.claimsOf(cluster, template.Name), autogrow.Request(template)
 	for _, c := range claims {
 		largest = max(largest, autogrow.Capacity(c.PersistentVolumeClaim))
 	}
@@ -149,7 +145,7 @@ func (s setResize) makePlan(ctx context.Context, wish wish) (*plan, error) {
 	case set.Spec.UpdateStrategy.Type != apps.OnDeleteStatefulSetStrategyType && set.Status.CurrentRevision != set.Status.UpdateRevision:
 		return nil, errors.New("it is in the middle of a rollout, whose progress would be lost: finish that first")
 	}
-	if err := s.check(ctx, v, claims, p.Size); err != nil {
+	if err := s.check(ctx, cluster, claims, p.Size); err != nil {
 		return nil, err
 	}
 	s.warnOfOwner(&set)
@@ -162,7 +158,7 @@ func (s setResize) makePlan(ctx context.Context, wish wish) (*plan, error) {
 
 func (s setResize) warnOfOwner(set *apps.StatefulSet) {
 	if owner := autogrow.OwnerOf(set); owner != nil {
-		s.notef("Warning: %s manages statefulset/%s. Raise %s too, or its next update will fail.", owner.Name, s.name, owner.Raise)
+		s.notef("Warning: %s manages statefulset/%s. Raise %s too, or it %s.", owner.Name, s.name, owner.Raise, owner.Harm)
 	} else if operator := meta.GetControllerOf(set); operator != nil {
 		s.notef("Warning: %s %q owns statefulset/%s. Raise the size there too, or its operator may put the old template back.", operator.Kind, operator.Name, s.name)
 	}
@@ -223,7 +219,7 @@ func (s setResize) raiseAll(ctx context.Context, p *plan) error {
 	if err != nil {
 		return err
 	}
-	return s.raise(ctx, below(s.claimsOf(&view{claims: list.Items}, p.Template), p.Size), p.Size)
+	return s.raise(ctx, below(s.claimsOf(repair.Index(repair.State{Claims: list.Items}), p.Template), p.Size), p.Size)
 }
 
 // replace deletes the StatefulSet and makes it again, unless its template is right.

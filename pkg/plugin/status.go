@@ -11,6 +11,7 @@ import (
 	core "k8s.io/api/core/v1"
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
+	"github.com/headroom-csi/headroom/pkg/repair"
 	"github.com/headroom-csi/headroom/pkg/router"
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/pkg/volume"
@@ -54,69 +55,78 @@ type ClaimStatus struct {
 func (s *session) statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "status", Short: "Show the pools, how full each claim is, and the snapshots", Args: cobra.NoArgs,
-		RunE: s.running(func(ctx context.Context, _ []string) error {
-			v, err := s.load(ctx, s.namespace)
-			if err != nil {
-				return err
-			}
-			status := v.status()
-			status.Snapshots = v.snapshots(s.namespace)
-			return show(s, status, func() {
-				s.printPools(status.Pools)
-				s.printClaims(status.Claims)
-				s.printSnapshots(status.Snapshots)
-				s.noteUnchecked(v)
-			})
-		}),
+		RunE: s.running(s.status),
 	}
 	s.offerAllNamespaces(cmd)
 	s.offerOutput(cmd)
 	return cmd
 }
 
-func (v *view) status() Status {
-	status := Status{Pools: []PoolStatus{}, Claims: []ClaimStatus{}, Unchecked: v.unchecked}
-	for _, name := range slices.Sorted(maps.Keys(v.nodes)) {
-		if !v.answers(name) {
-			status.Pools = append(status.Pools, PoolStatus{name, router.PoolStatus{Error: cmp.Or(v.nodes[name].Error, "the node is not connected")}})
+func (s *session) status(ctx context.Context, _ []string) error {
+	cluster, err := s.load(ctx)
+	if err != nil {
+		return err
+	}
+	status := statusOf(cluster)
+	status.Snapshots = snapshotsOf(cluster, s.namespace)
+	err = show(s, status, func() {
+		s.printPools(status.Pools)
+		s.printClaims(status.Claims)
+		s.printSnapshots(status.Snapshots)
+		s.noteUnchecked(cluster)
+	})
+	if err == nil && len(status.Unchecked) > 0 {
+		return ErrFindings
+	}
+	return err
+}
+
+func statusOf(cluster *repair.Cluster) Status {
+	status := Status{Pools: []PoolStatus{}, Claims: []ClaimStatus{}, Unchecked: cluster.Unchecked()}
+	for _, name := range slices.Sorted(maps.Keys(cluster.Storage)) {
+		if !cluster.Answers(name) {
+			status.Pools = append(status.Pools, PoolStatus{name, router.PoolStatus{Error: cmp.Or(cluster.Storage[name].Error, cluster.Doubt(name), "the node is not connected")}})
+			continue
 		}
-		for _, p := range v.nodes[name].Pools {
+		for _, p := range cluster.Storage[name].Pools {
 			status.Pools = append(status.Pools, PoolStatus{name, p})
 		}
 	}
-	for _, c := range v.ours() {
-		status.Claims = append(status.Claims, v.claimStatus(c))
+	for _, c := range cluster.OurClaims("") {
+		status.Claims = append(status.Claims, claimStatus(cluster, c))
 	}
 	return status
 }
 
-func (v *view) claimStatus(c claim) ClaimStatus {
+func claimStatus(cluster *repair.Cluster, c repair.Claim) ClaimStatus {
 	pvc := c.PersistentVolumeClaim
 	status := ClaimStatus{
-		Namespace: c.Namespace, Name: c.Name, Class: autogrow.ClassName(pvc), Volume: c.Spec.VolumeName, Node: c.node,
+		Namespace: c.Namespace, Name: c.Name, Class: autogrow.ClassName(pvc), Volume: c.Spec.VolumeName, Node: c.Node,
 		Size: autogrow.Capacity(pvc), Requested: autogrow.Request(pvc),
 	}
 	note := func(text string, trouble bool) {
 		status.Notes, status.Trouble = append(status.Notes, text), status.Trouble || trouble
 	}
-	if progress, copying := v.copies[provisionedName(pvc)]; copying {
+	if progress, copying := cluster.Copies[repair.ProvisionedName(pvc)]; copying {
 		status.Copy = &progress
 		note(describeCopy(progress), false)
 	} else if c.Status.Phase != core.ClaimBound {
 		note(strings.ToLower(string(c.Status.Phase)), c.Status.Phase == core.ClaimLost)
 	}
-	if growth, stuck := v.growth(c); growth != "" {
+	if growth, stuck := cluster.Growth(c); growth != "" {
 		note(growth, stuck)
 	}
-	if c.stored != nil {
-		status.Pool, status.Content, status.Used, status.Available = c.stored.Pool, c.stored.Content, c.stored.Used, c.stored.Available
-		for _, finding := range c.stored.Findings {
+	if c.Volume != nil {
+		status.Pool, status.Content, status.Used, status.Available = c.Volume.Pool, c.Volume.Content, c.Volume.Used, c.Volume.Available
+		for _, finding := range c.Volume.Findings {
 			note(finding.Message, true)
 		}
-	} else if c.Status.Phase == core.ClaimBound && v.nodes != nil {
+	} else if c.Status.Phase == core.ClaimBound && (cluster.Doubt(c.Node) != "" || !cluster.Read(repair.PVs)) {
+		note("unknown", false)
+	} else if c.Status.Phase == core.ClaimBound {
 		note("its volume is out of reach", true)
 	}
-	switch settings, err := autogrow.SettingsOf(pvc, c.class); {
+	switch settings, err := autogrow.SettingsOf(pvc, c.Class); {
 	case err != nil:
 		note(err.Error(), true)
 	case settings.Limit == 0:
@@ -136,7 +146,7 @@ func (s *session) printPools(pools []PoolStatus) {
 	}
 	var rows []row
 	for _, p := range pools {
-		figures := []string{rough(p.Size), rough(p.Promised), rough(p.Used), rough(p.Free)}
+		figures := []string{repair.Rough(p.Size), repair.Rough(p.Promised), repair.Rough(p.Used), repair.Rough(p.Free)}
 		if p.Error != "" {
 			figures = []string{"-", "-", "-", "-"}
 		}

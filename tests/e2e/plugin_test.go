@@ -27,6 +27,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
 	headroom "github.com/headroom-csi/headroom/pkg/plugin"
+	"github.com/headroom-csi/headroom/pkg/repair"
 	"github.com/headroom-csi/headroom/pkg/size"
 	"github.com/headroom-csi/headroom/tests/lab"
 	"github.com/headroom-csi/headroom/tests/rig"
@@ -68,7 +69,7 @@ func report[T any](t *testing.T, s *scene.Scene, args ...string) (result T, code
 // findings returns doctor's findings of one check.
 func findings(t *testing.T, s *scene.Scene, check string) (text string) {
 	t.Helper()
-	diagnosis, _ := report[headroom.Diagnosis](t, s, "doctor")
+	diagnosis, _ := report[repair.Diagnosis](t, s, "doctor")
 	for _, finding := range diagnosis.Findings {
 		if finding.Check == check {
 			text += finding.Object + ": " + finding.Problem + "; " + finding.Fix + "\n"
@@ -124,10 +125,14 @@ func TestStatusAndResize(t *testing.T) {
 	// A user who may only read the namespace's claims.
 	s.Kubectl("create", "role", "reader", "--verb=get,list", "--resource=pvc")
 	s.Kubectl("create", "rolebinding", "reader", "--role=reader", "--user=reader")
-	seen, _ := report[headroom.Status](t, s, "status", "--as=reader")
+	seen, code := report[headroom.Status](t, s, "status", "--as=reader")
 	require.Len(t, seen.Claims, 2)
 	require.Empty(t, seen.Pools)
-	require.Len(t, seen.Unchecked, 3)
+	require.Len(t, seen.Unchecked, 5)
+	require.Equal(t, 2, code)
+	require.Equal(t, []string{"unknown"}, seen.Claims[0].Notes)
+	brief, _ := pluginCommand(s.Ctx, s, "doctor", "--as=reader").CombinedOutput()
+	require.Regexp(t, "^The check is incomplete.\nNot checked, for lack of rights: .*\n$", string(brief))
 	require.ErrorContains(t, pluginFails(t, s, "resize", "pvc/wal", "300Mi", "--as=reader"), `cannot patch resource "persistentvolumeclaims"`)
 	require.ErrorContains(t, pluginFails(t, s, "orphans", "--as=reader"), "forbidden")
 	pod.RequireUndisturbed()
@@ -211,7 +216,7 @@ func TestResizeStatefulSet(t *testing.T) {
 func TestDoctor(t *testing.T) {
 	s := scene.New(t)
 	s.Eventually("the pool is empty", func() bool { return s.Capacity("headroom-lvm", node1) > 10*size.GiB })
-	healthy, code := report[headroom.Diagnosis](t, s, "doctor")
+	healthy, code := report[repair.Diagnosis](t, s, "doctor")
 	require.Zero(t, code)
 	require.Len(t, healthy.Findings, 1)
 	require.True(t, healthy.Findings[0].Advice)
@@ -261,7 +266,7 @@ func TestOrphansAndAdoptionInANewCluster(t *testing.T) {
 	written := s.Run("writer", node1, "data", "raw", "junk").Delete()
 	require.ErrorContains(t, pluginFails(t, s, "orphans", "--delete", s.Volume("junk").Name, "--yes"), "0 orphans")
 	data, raw, junk := forgetVolume(s, "data"), forgetVolume(s, "raw"), forgetVolume(s, "junk")
-	found, code := report[headroom.Orphans](t, s, "orphans")
+	found, code := report[repair.Orphans](t, s, "orphans")
 	require.Equal(t, 2, code)
 	require.Len(t, found.Volumes, 3)
 
@@ -272,12 +277,12 @@ func TestOrphansAndAdoptionInANewCluster(t *testing.T) {
 	rig.Must(lab.Output(typed))(t)
 	require.Empty(t, logicalVolumes(s, node1, "junk"))
 
-	runDocumented(t, s, "docs/recovery.md", "headroom adopt", "NODE="+node1)
+	runDocumented(t, s, "docs/recovery.md", `adopt "$NODE"`+"\n", "NODE="+node1)
 	s.NewClaim("data", "headroom", "64Mi")
 	s.NewClaim("raw", "headroom-thin", "16Mi", scene.Block)
 	s.Run("heir", "", "data", "raw").RequireFound(written)
 	s.Grow("128Mi", "data", "raw")
-	_, code = report[headroom.Orphans](t, s, "orphans")
+	_, code = report[repair.Orphans](t, s, "orphans")
 	require.Zero(t, code)
 	for _, pv := range []*core.PersistentVolume{data, raw} {
 		s.Kubectl("patch", "pv", pv.Name, "--patch", `{"spec":{"persistentVolumeReclaimPolicy":"Delete"}}`)
@@ -296,6 +301,7 @@ func TestDiskMovesToAnotherNodeAndANodeIsReimaged(t *testing.T) {
 	})
 	s.Kubectl("cordon", node1)
 	written := s.Run("writer", node2, s.NewClaim("moved", "headroom", "16Mi")).Delete()
+	s.AwaitSnapshots(s.NewSnapshot("nightly", "headroom", "moved"))
 	s.Kubectl("uncordon", node1)
 	s.Kubectl("cordon", node2)
 	pods, claims := s.StatefulSet("db", 1, scene.ClaimOf("data", "headroom", "16Mi"))
@@ -315,16 +321,28 @@ func TestDiskMovesToAnotherNodeAndANodeIsReimaged(t *testing.T) {
 	require.ErrorContains(t, pluginFails(t, s, "retire", node2, "--yes"), "its data is reachable")
 	plugin(t, s, "adopt", node1)
 	heir := s.Run("heir", "", "moved")
+	s.Run("restorer", node1, s.NewClaim("restored", "headroom", "16Mi", scene.FromSnapshot("nightly")))
+	s.Kubectl("delete", "volumesnapshot", "nightly", "--timeout=2m")
 	require.Equal(t, node1, heir.Node)
 	heir.RequireFound(written)
 	s.Grow("32Mi", "moved")
 
-	require.ErrorContains(t, pluginFails(t, s, "retire", node1), "not confirmed")
-	require.Contains(t, plugin(t, s, "retire", node1, "--yes"), "its pool is not on its node")
-	s.Eventually("the replica has a new pod", func() bool {
-		uid, err := s.Try("get", "pod", "db-0", "--output=jsonpath={.metadata.uid}")
-		return err == nil && uid != string(pods[0].UID)
-	})
+	awaitSuccessor := func(of string) (uid string) {
+		s.Eventually("the replica has a new pod", func() bool {
+			var err error
+			uid, err = s.Try("get", "pod", "db-0", "--output=jsonpath={.metadata.uid}")
+			return err == nil && uid != of
+		})
+		return uid
+	}
+	require.ErrorContains(t, pluginFails(t, s, "retire", node1, "--yes"), "running pod")
+	s.Kubectl("delete", "pod", "db-0", "--wait=false")
+	waiting := awaitSuccessor(string(pods[0].UID))
+	lostPool := poolIDOf(t, s, claims[0])
+	require.ErrorContains(t, pluginFails(t, s, "retire", node1, "--yes"), "--lost-pool "+lostPool)
+	require.ErrorContains(t, pluginFails(t, s, "retire", node1, "--lost-pool", lostPool), "not confirmed")
+	require.Contains(t, runDocumented(t, s, "docs/recovery.md", "--lost-pool", "NODE="+node1, "ID="+lostPool), "its pool is not on its node")
+	awaitSuccessor(waiting)
 	require.Zero(t, s.Await("db-0", "data").State("data").Found)
 	require.NotEqual(t, lostClaim, s.Claim(claims[0]).UID)
 	heir.RequireUndisturbed()
@@ -337,11 +355,11 @@ func TestRetireADeadNode(t *testing.T) {
 	s.Kubectl("uncordon", node1)
 	old := s.Volume(claims[0])
 	powerOn := cutPower(t, s, node2)
-	s.Eventually("doctor finds the node", func() bool { return strings.Contains(findings(t, s, "NodeNotConnected"), "headroom retire node-2") })
 	require.ErrorContains(t, pluginFails(t, s, "retire", node2, "--dry-run"), "is Ready")
 	s.Kubectl("wait", "--for=condition=Ready=Unknown", "--timeout=2m", "node/"+node2)
+	s.Eventually("doctor finds the node", func() bool { return strings.Contains(findings(t, s, "NodeNotConnected"), "headroom retire node-2") })
 
-	runDocumented(t, s, "docs/recovery.md", "headroom retire", "NODE="+node2)
+	require.Contains(t, runDocumented(t, s, "docs/recovery.md", `retire "$NODE" --yes`, "NODE="+node2), "its node is not connected")
 	rebuilt := s.Await("db-0", "data")
 	require.Equal(t, node1, rebuilt.Node)
 	require.NotEqual(t, pods[0].UID, rebuilt.UID)
@@ -349,7 +367,7 @@ func TestRetireADeadNode(t *testing.T) {
 	// If the node does come back, its data is still there.
 	powerOn()
 	s.Eventually("the old volume is an orphan", func() bool {
-		found, _ := report[headroom.Orphans](t, s, "orphans")
+		found, _ := report[repair.Orphans](t, s, "orphans")
 		return len(found.Volumes) == 1
 	})
 	plugin(t, s, "orphans", "--delete", old.Name, "--yes")
