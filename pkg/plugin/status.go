@@ -116,14 +116,16 @@ func claimStatus(cluster *repair.Cluster, c repair.Claim) ClaimStatus {
 	if growth, stuck := cluster.Growth(c); growth != "" {
 		note(growth, stuck)
 	}
-	if c.Volume != nil {
+	switch {
+	case c.Volume != nil:
 		status.Pool, status.Content, status.Used, status.Available = c.Volume.Pool, c.Volume.Content, c.Volume.Used, c.Volume.Available
 		for _, finding := range c.Volume.Findings {
 			note(finding.Message, true)
 		}
-	} else if c.Status.Phase == core.ClaimBound && (cluster.Doubt(c.Node) != "" || !cluster.Read(repair.PVs)) {
+	case c.Status.Phase != core.ClaimBound:
+	case cluster.Doubt(c.Node) != "" || !cluster.Read(repair.PVs):
 		note("unknown", false)
-	} else if c.Status.Phase == core.ClaimBound {
+	default:
 		note("its volume is out of reach", true)
 	}
 	switch settings, err := autogrow.SettingsOf(pvc, c.Class); {

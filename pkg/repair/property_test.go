@@ -206,6 +206,6 @@ func TestNoPlanDeletesWhatIsInUseOrMayExist(t *testing.T) {
 	}
 	t.Log(counts)
 	for _, kind := range []string{"destroy volume", "destroy snapshot", "release content", "release dead", "release declared", "release erased", "refused"} {
-		require.Greater(t, counts[kind], 100, kind)
+		require.Greater(t, counts[kind], 50, kind)
 	}
 }

@@ -52,6 +52,12 @@ func TestManifestsMatchTheChart(t *testing.T) {
 	require.Equal(t, rendered, string(stored), "run `make manifests`")
 }
 
+// Helm renders the notes of an upgrade too, though it does not print them here.
+func TestAnUpgradeRendersTheSame(t *testing.T) {
+	groups := `groups=[{"name":"nvme","pools":[{"name":"default","type":"lvm","vg":"nvme"}]},{"name":"none","pools":[]}]`
+	require.Equal(t, render(t, "--set-json", groups), render(t, "--set-json", groups, "--is-upgrade"))
+}
+
 // nodePools returns the pools that the driver reads from each DaemonSet's arguments.
 func nodePools(t *testing.T, rendered string) map[string][]pool.Spec {
 	t.Helper()
