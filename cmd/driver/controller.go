@@ -64,7 +64,7 @@ func runController(ctx context.Context, flags *controllerFlags) error {
 	}
 	hub := router.NewHub(key, router.ReviewTokens(authentication.TokenReviews(), flags.namespace, flags.nodeAccount))
 	server := driver.NewServer("the controller")
-	csi.RegisterControllerServer(server, &router.Controller{Hub: hub})
+	csi.RegisterControllerServer(server, &router.Controller{Hub: hub, Claims: client})
 	keeper, err := claims.New(client, storage)
 	if err != nil {
 		return err

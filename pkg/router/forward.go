@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/wrapperspb"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/headroom-csi/headroom/pkg/driver"
 	"github.com/headroom-csi/headroom/pkg/errs"
@@ -29,6 +30,8 @@ const capacityTimeout = 10 * time.Second
 type Controller struct {
 	csi.UnimplementedControllerServer
 	Hub *Hub
+	// Claims, if set, is asked whether a copy is still wanted.
+	Claims coreclient.PersistentVolumeClaimsGetter
 	// undecided maps the name of a volume to the *Node whose answer to its creation never came.
 	undecided sync.Map
 }

@@ -28,6 +28,7 @@ func (c *Controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequ
 	if err != nil {
 		return nil, err
 	}
+	ctx = markIfUnwanted(ctx, c.Claims, request)
 	nodes, away := c.candidates(ctx, req)
 	// The source's own node needs no transfer.
 	if i := slices.IndexFunc(nodes, func(node *Node) bool { return node.has(request.Source) }); i > 0 {
