@@ -38,7 +38,7 @@ type Piece struct {
 type Image struct {
 	*os.File
 	*Map
-	// Allocated is what it takes on its disk. In scattered data, that is far less than a copy must read.
+	// Allocated is what it takes on its disk, or 0 if that says nothing of its data. In scattered data, that is far less than a copy must read.
 	Allocated int64
 }
 
@@ -58,7 +58,7 @@ func (i Image) Estimate() Estimate {
 // NewImage takes over a file, of which that many bytes count.
 func NewImage(file *os.File, bytes int64) Image {
 	bypassCache(file)
-	return Image{file, NewMap(bytes), bytes}
+	return Image{File: file, Map: NewMap(bytes)}
 }
 
 // bypassCache keeps a copy from pushing the applications' pages out of memory, where the filesystem allows.

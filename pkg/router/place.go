@@ -28,16 +28,19 @@ func (c *Controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequ
 	if err != nil {
 		return nil, err
 	}
-	ctx = markIfUnwanted(ctx, c.Claims, request)
+	ctx, unwanted := markIfUnwanted(ctx, c.Claims, request)
 	nodes, away := c.candidates(ctx, req)
 	// The source's own node needs no transfer.
 	if i := slices.IndexFunc(nodes, func(node *Node) bool { return node.has(request.Source) }); i > 0 {
 		nodes[0], nodes[i] = nodes[i], nodes[0]
 	}
-	if len(nodes) > 1 {
+	if asked := len(nodes); asked > 1 || unwanted {
 		var holder *Node
 		if nodes, holder = askWhoHolds(ctx, nodes, req.GetName()); holder != nil {
 			nodes, away = []*Node{holder}, nil
+		} else if unwanted && (away != nil || len(nodes) < asked) {
+			// A final answer would leave the copy on the node that is silent.
+			return nil, errs.Unavailable.Errorf("its claim was deleted, and a node that may have its copy does not answer: this goes on when that is back")
 		}
 	}
 	var full error

@@ -14,16 +14,16 @@ import (
 )
 
 // markIfUnwanted tells the node to end a copy whose claim has gone. The provisioner would go on asking for it until it is finished.
-func markIfUnwanted(ctx context.Context, claims coreclient.PersistentVolumeClaimsGetter, request volume.Request) context.Context {
+func markIfUnwanted(ctx context.Context, claims coreclient.PersistentVolumeClaimsGetter, request volume.Request) (_ context.Context, unwanted bool) {
 	namespace, name, named := strings.Cut(request.Claim, "/")
 	if claims == nil || request.Source == nil || !named {
-		return ctx
+		return ctx, false
 	}
 	claim, err := claims.PersistentVolumeClaims(namespace).Get(ctx, name, meta.GetOptions{})
 	// The volume's name ends with the UID of its claim.
 	replaced := err == nil && !strings.HasSuffix(request.Name, string(claim.UID))
 	if apierrors.IsNotFound(err) || replaced {
-		return metadata.AppendToOutgoingContext(ctx, driver.UnwantedKey, "true")
+		return metadata.AppendToOutgoingContext(ctx, driver.UnwantedKey, "true"), true
 	}
-	return ctx
+	return ctx, false
 }

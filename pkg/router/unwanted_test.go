@@ -19,8 +19,10 @@ import (
 func TestCopyIsUnwantedOnlyIfItsClaimIsKnownToBeGone(t *testing.T) {
 	api := fake.NewSimpleClientset(&core.PersistentVolumeClaim{ObjectMeta: meta.ObjectMeta{Namespace: "shop", Name: "data", UID: "1234"}})
 	unwanted := func(name, claim string) bool {
-		marks, _ := metadata.FromOutgoingContext(markIfUnwanted(t.Context(), api.CoreV1(), volume.Request{Name: name, Claim: claim, Source: &volume.ID{}}))
-		return len(marks.Get(driver.UnwantedKey)) > 0
+		ctx, marked := markIfUnwanted(t.Context(), api.CoreV1(), volume.Request{Name: name, Claim: claim, Source: &volume.ID{}})
+		marks, _ := metadata.FromOutgoingContext(ctx)
+		require.Equal(t, marked, len(marks.Get(driver.UnwantedKey)) > 0)
+		return marked
 	}
 	require.False(t, unwanted("pvc-1234", "shop/data"))
 	require.False(t, unwanted("by-hand", ""))

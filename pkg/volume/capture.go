@@ -140,6 +140,6 @@ func (v *volume) copyWhole(ctx context.Context, use *use, plan backend.Volume, p
 		case live:
 			return v.sendIfIdle(ctx, use.device, to)
 		}
-		return v.sendStored(ctx, v.Key, to)
+		return v.sendStopped(ctx, use.device, to)
 	})
 }

@@ -30,6 +30,14 @@ func (v *volume) sendIfIdle(ctx context.Context, device sys.Device, to Receiver)
 	return err
 }
 
+// sendStopped sends a volume that no pod has. Its lock keeps out only the driver, so this fails if the kernel sees anyone else write.
+func (v *volume) sendStopped(ctx context.Context, device sys.Device, to Receiver) error {
+	if _, err := device.Writes(); err != nil {
+		return v.sendStored(ctx, v.Key, to)
+	}
+	return v.sendIfIdle(ctx, device, to)
+}
+
 // unwritten gives up a copy at the first write to its source.
 type unwritten struct {
 	Receiver

@@ -143,7 +143,13 @@ func (v *volume) learnSectorSize(ctx context.Context) error {
 	if v.SectorSize > 0 || !v.IsBlock() {
 		return nil
 	}
-	device, err := v.pool.Attach(ctx, v.Key)
+	device, err := v.pool.Attached(v.Key)
+	if err == nil && !device.Exists() {
+		err = v.manager.exclusively(v.Key, func() (err error) {
+			device, err = v.pool.Attach(ctx, v.Key)
+			return err
+		})
+	}
 	if err == nil {
 		v.SectorSize, err = device.IntAttribute("queue/logical_block_size")
 	}
@@ -182,7 +188,7 @@ func (v *volume) sendVolume(ctx context.Context, to Receiver) error {
 			if err := v.flush(use); err != nil {
 				return err
 			}
-			return v.sendStored(ctx, v.Key, to)
+			return v.sendStopped(ctx, use.device, to)
 		}
 		held, err = v.capture(ctx, use, plan, pool.ForNewVolume, new(job))
 		if errors.Is(err, errs.NoSpace) {

@@ -29,7 +29,9 @@ func (m *Manager) createCopy(ctx context.Context, key backend.Key, request Reque
 		if err := m.stop(ctx, key); err != nil {
 			return Info{}, err
 		}
-		if m.poolWith(key) == nil {
+		// A pool that is not open may have the finished volume.
+		_, err := m.pools.Named(request.Pool)
+		if m.poolWith(key) == nil && !errors.Is(err, errs.Unavailable) {
 			return Info{}, errs.Precondition.Errorf("its claim was deleted, so its copy has been given up")
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"time"
 
@@ -164,7 +163,8 @@ func (m *Manager) finishSnapshot(ctx context.Context, p *pool.Pool, key backend.
 	if err == nil {
 		m.failedCopies.forget(key)
 	} else if ctx.Err() == nil {
-		m.failedCopies.add(key, fmt.Errorf("its point in time is fixed, but its copy failed and will be tried again: %w", err))
+		// After a final code, the snapshotter would never ask for the id.
+		m.failedCopies.add(key, errs.Unavailable.Errorf("its point in time is fixed, but its copy failed and will be tried again: %w", err))
 	}
 	return err
 }

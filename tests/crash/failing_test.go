@@ -129,3 +129,26 @@ func TestUnwantedCopyEnds(t *testing.T) {
 		require.Len(t, s.d.Pool.Stored(t), 2)
 	})
 }
+
+func TestCopyOfAStoppedVolumeIsRefusedIfAnotherProgramWrites(t *testing.T) {
+	for _, c := range []struct {
+		kind rig.Kind
+		step string
+	}{{rig.FreezeLoop, "attach loop device"}, {rig.ThickLVM, "copy while idle"}} {
+		lab.Run(t, c.kind.Name, c.kind.Need(), func(t *testing.T) {
+			s := newSweep(t, c.kind, rig.Block)
+			if !c.kind.LVM {
+				// With this much data, the copy mounts its source to ask which blocks are free.
+				s.v = foresee(t, s.d, s.d.Plan(rig.XFS, 400*mib)).Made().Mount()
+				rig.WriteRecords(t, s.v.DataPath(), 160<<8)
+				s.v.Unmount()
+			} else {
+				s.reach(created)
+			}
+			result := s.holdAt(c.step, s.v.PlanClone(s.v.Size).Create)
+			rig.Run(t, "dd", "if=/dev/urandom", "of="+s.v.Path(), "bs=4k", "count=1", "seek=1000", "conv=notrunc,fsync", "status=none")
+			s.disarm()
+			rig.RequireCode(t, <-result, codes.FailedPrecondition, "would be torn")
+		})
+	}
+}

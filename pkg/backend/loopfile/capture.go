@@ -13,6 +13,7 @@ import (
 
 	"github.com/headroom-csi/headroom/pkg/backend"
 	"github.com/headroom-csi/headroom/pkg/blocks"
+	"github.com/headroom-csi/headroom/pkg/errs"
 	"github.com/headroom-csi/headroom/pkg/sys"
 )
 
@@ -51,11 +52,26 @@ func (p *Pool) Capture(ctx context.Context, from backend.Key, to backend.Volume)
 
 // Read implements backend.Backend.
 func (p *Pool) Read(_ context.Context, key backend.Key, use func(blocks.Image) error) error {
-	name := imagePath(key)
-	if !p.Has(key) {
-		name = path.Join(volumeDir(key)+draftSuffix, imageFile)
+	known, finished := p.known(key)
+	if !finished {
+		return p.withImage(path.Join(volumeDir(key)+draftSuffix, imageFile), os.O_RDONLY, use)
 	}
-	return p.withImage(name, os.O_RDONLY, use)
+	// A volume that has a device is its caller's to hold still, and a snapshot may be rewritten with its own bytes.
+	if device, err := p.Attached(key); err != nil || device.Exists() || known.Role != "" {
+		return p.withImage(imagePath(key), os.O_RDONLY, use)
+	}
+	before, err := p.root.Stat(imagePath(key))
+	if err != nil {
+		return err
+	}
+	if err := p.withImage(imagePath(key), os.O_RDONLY, use); err != nil {
+		return err
+	}
+	after, err := p.root.Stat(imagePath(key))
+	if err == nil && !after.ModTime().Equal(before.ModTime()) {
+		return errs.Precondition.Errorf("another program wrote to its image during the copy, which would be torn: stop that program")
+	}
+	return err
 }
 
 func (p *Pool) withImage(name string, mode int, use func(blocks.Image) error) error {

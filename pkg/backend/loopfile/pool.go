@@ -119,17 +119,19 @@ func (p *Pool) sweep() error {
 	if err := sys.Sync(p.root, volumesDir); err != nil {
 		return err
 	}
-	for _, suffix := range []string{draftSuffix, deletedSuffix, replacementSuffix} {
+	replaced, err := p.keys(replacementSuffix)
+	for _, key := range replaced {
+		err = errors.Join(err, p.endReplacement(key))
+	}
+	if err != nil {
+		return err
+	}
+	for _, suffix := range []string{draftSuffix, deletedSuffix} {
 		keys, err := p.keys(suffix)
 		if err != nil {
 			return err
 		}
 		for _, key := range keys {
-			if suffix == replacementSuffix {
-				if err := sys.IgnoreMissing(sys.Sync(p.root, volumeDir(key))); err != nil {
-					return err
-				}
-			}
 			if err := p.discard(volumeDir(key) + suffix); err != nil {
 				return err
 			}

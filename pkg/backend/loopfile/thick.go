@@ -38,6 +38,9 @@ func (p *Pool) replaceIfShared(ctx context.Context, key backend.Key) error {
 	if device, err := p.Attached(key); err != nil || device.Exists() {
 		return err
 	}
+	if err := p.endReplacement(key); err != nil {
+		return err
+	}
 	return p.withFile(imagePath(key), os.O_RDWR, func(file *os.File) error {
 		copies, copiesErr := p.host.copiesOnWrite(file)
 		shared, err := blocks.IsShared(file)
@@ -48,7 +51,7 @@ func (p *Pool) replaceIfShared(ctx context.Context, key backend.Key) error {
 			return err
 		}
 		slog.InfoContext(ctx, "giving a thick volume blocks of its own", "key", key)
-		return p.replaceImage(ctx, key, file)
+		return errors.Join(p.replaceImage(ctx, key, file), p.endReplacement(key))
 	})
 }
 
@@ -60,9 +63,7 @@ func (p *Pool) replaceImage(ctx context.Context, key backend.Key, old *os.File) 
 	if err := p.accounts.checkSpare(image.Size()); err != nil {
 		return err
 	}
-	// The next start removes what a crash leaves of this.
 	dir := volumeDir(key) + replacementSuffix
-	defer func() { _ = p.discard(dir) }()
 	file, err := p.createImage(dir)
 	if err != nil {
 		return err
@@ -81,12 +82,17 @@ func (p *Pool) replaceImage(ctx context.Context, key backend.Key, old *os.File) 
 	if err := sys.Step("sync image", file.Sync); err != nil {
 		return err
 	}
-	if err := sys.Rename(p.root, path.Join(dir, imageFile), imagePath(key)); err != nil {
-		return err
+	return sys.Rename(p.root, path.Join(dir, imageFile), imagePath(key))
+}
+
+// endReplacement makes durable whichever image the volume has now, and only then removes the directory that tells of a replacement.
+func (p *Pool) endReplacement(key backend.Key) error {
+	dir := volumeDir(key) + replacementSuffix
+	if _, err := p.root.Lstat(dir); err != nil {
+		return sys.IgnoreMissing(err)
 	}
-	p.account(key)
-	if err := sys.Sync(p.root, volumeDir(key)); err != nil {
+	if err := sys.IgnoreMissing(sys.Sync(p.root, volumeDir(key))); err != nil {
 		return errors.Join(errUnsynced, err)
 	}
-	return nil
+	return p.discard(dir)
 }

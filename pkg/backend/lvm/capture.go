@@ -121,6 +121,8 @@ func (p *Pool) Read(ctx context.Context, key backend.Key, use func(blocks.Image)
 		if err := p.markUnmapped(ctx, volume, image.Map); err != nil {
 			slog.WarnContext(ctx, "cannot tell which blocks a thin volume has, so all are read", "name", p.fullName(volume.Name), "error", err)
 			image.Mark(0, image.Size(), blocks.Data)
+		} else {
+			image.Allocated = image.DataBytes()
 		}
 	}
 	return errors.Join(use(image), p.checkValid(volume))
