@@ -58,7 +58,7 @@ func (s *subject) grow(ctx context.Context, need *router.Need) error {
 	if err != nil {
 		return err
 	}
-	metrics.AutoGrowths.Inc()
+	metrics.AutoGrowths.WithLabelValues().Inc()
 	s.setBlocked(s.name(), "")
 	slog.InfoContext(ctx, "raised a claim", "claim", s.name().String(), "from", request, "to", target, "why", need.Why)
 	return s.say(ctx, warning(reasonRaised, "Raised the claim from %s to %s: %s.", size.Format(request), size.Format(target), need.Why).normal())

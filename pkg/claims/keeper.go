@@ -27,6 +27,7 @@ import (
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
+	"github.com/headroom-csi/headroom/pkg/metrics"
 	"github.com/headroom-csi/headroom/pkg/router"
 	"github.com/headroom-csi/headroom/pkg/volume"
 )
@@ -126,6 +127,8 @@ func (k *Keeper) notice(object any) {
 
 // Run works until ctx ends.
 func (k *Keeper) Run(ctx context.Context) {
+	// Only a controller has this metric, so an alert can tell that none runs.
+	metrics.AutoGrowths.WithLabelValues()
 	var working sync.WaitGroup
 	for _, informer := range k.informers {
 		working.Go(func() { informer.RunWithContext(ctx) })

@@ -16,9 +16,9 @@ var (
 	Growths = promauto.NewHistogramVec(prometheus.HistogramOpts{
 		Name: "headroom_growth_duration_seconds", Help: "Growths of a volume on its node.", Buckets: seconds,
 	}, []string{"pool"})
-	AutoGrowths = promauto.NewCounter(prometheus.CounterOpts{
+	AutoGrowths = promauto.NewCounterVec(prometheus.CounterOpts{
 		Name: "headroom_autogrow_raises_total", Help: "Claims that this controller raised.",
-	})
+	}, nil)
 	AutoGrowBlocked = promauto.NewGaugeVec(prometheus.GaugeOpts{
 		Name: "headroom_autogrow_blocked", Help: "1 while a claim needs to grow and cannot.",
 	}, []string{"claim_namespace", "claim", "reason"})

@@ -47,6 +47,7 @@ func (m *Monitor) Status() router.NodeStatus {
 		one := router.VolumeStatus{
 			ID: info.ID.String(), Pool: info.Pool, Name: info.Name, Claim: info.Claim, Content: info.Content, Size: info.Size, Findings: examination.Findings,
 		}
+		one.Staged = examination.Mounted != nil || m.IsStaged(info.ID)
 		if mounted := examination.Mounted; mounted != nil {
 			one.Used, one.Available = &mounted.Usage.Bytes.Used, &mounted.Usage.Bytes.Available
 		}

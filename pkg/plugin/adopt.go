@@ -30,15 +30,24 @@ func (s *session) adoptCommand() *cobra.Command {
 	return cmd
 }
 
-func (s *session) adopt(ctx context.Context, request repair.AdoptRequest) error {
+func (s *session) planAdoption(ctx context.Context, request repair.AdoptRequest) (repair.Adoption, error) {
 	c, err := s.loadAll(ctx)
 	if err != nil {
-		return err
+		return repair.Adoption{}, err
 	}
-	plan, err := c.Adopt(request)
+	return c.Adopt(request)
+}
+
+func (s *session) adopt(ctx context.Context, request repair.AdoptRequest) error {
+	first, err := s.planAdoption(ctx, request)
 	if err != nil {
 		return err
 	}
+	plan, err := s.planAdoption(ctx, request)
+	if err != nil {
+		return err
+	}
+	plan = plan.Within(first)
 	for _, note := range plan.Notes {
 		s.notef("Warning: %s.", note)
 	}

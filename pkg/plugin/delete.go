@@ -147,7 +147,7 @@ func awaitGone(ctx context.Context, object string, get func(context.Context) err
 		return err != nil, ignoreNotFound(err)
 	})
 	if err != nil {
-		return fmt.Errorf("%s has not gone (%w): its events say why", object, err)
+		return fmt.Errorf("%s has not gone (%w), and its deletion is still pending: its events say why", object, err)
 	}
 	return nil
 }

@@ -24,15 +24,14 @@ type Pool struct {
 	backend.Backend
 	Spec Spec
 
-	ledger *ledger
+	// shared, if set, is used in place of own.
+	own    ledger
+	shared *ledger
 	// closed, if set, is why the node can serve no new volume from the pool.
 	closed atomic.Pointer[string]
 }
 
-// New returns a pool whose space is its own.
-func New(spec Spec, store backend.Backend) *Pool {
-	return &Pool{Backend: store, Spec: spec, ledger: new(ledger)}
-}
+func (p *Pool) ledger() *ledger { return cmp.Or(p.shared, &p.own) }
 
 // CloseToNew gives a reason to make no new volume, or with "" withdraws it.
 func (p *Pool) CloseToNew(reason string) { p.closed.Store(&reason) }
@@ -53,7 +52,7 @@ func Open(ctx context.Context, spec Spec, state *os.Root) (*Pool, error) {
 		if err != nil {
 			return nil, fmt.Errorf("pool %q: %w", spec.Name, err)
 		}
-		return New(spec, group), nil
+		return &Pool{Backend: group, Spec: spec}, nil
 	}
 	files, err := loopfile.Open(ctx, loopfile.Config{
 		Dir: spec.Dir, Size: spec.Size, Reserve: spec.Reserve, Thin: spec.Thin, Overcommit: spec.Overcommit, State: state,
@@ -61,7 +60,7 @@ func Open(ctx context.Context, spec Spec, state *os.Root) (*Pool, error) {
 	if err != nil {
 		return nil, fmt.Errorf("pool %q: %w", spec.Name, err)
 	}
-	return &Pool{Backend: files, Spec: spec, ledger: ledgerOf(files.Filesystem())}, nil
+	return &Pool{Backend: files, Spec: spec, shared: ledgerOf(files.Filesystem())}, nil
 }
 
 // Purpose is what space is wanted for.
@@ -98,9 +97,9 @@ func (p *Pool) usable(space backend.Space, purpose Purpose) int64 {
 // Room returns the most that a call could take now.
 func (p *Pool) Room(purpose Purpose) (int64, error) {
 	space, err := p.Space()
-	p.ledger.mu.Lock()
-	defer p.ledger.mu.Unlock()
-	return size.RoundDown(p.usable(space, purpose)-p.ledger.reserved, p.Granule()), err
+	p.ledger().mu.Lock()
+	defer p.ledger().mu.Unlock()
+	return size.RoundDown(p.usable(space, purpose)-p.ledger().reserved, p.Granule()), err
 }
 
 // Take runs take, which uses bytes of the pool, once they are certain to be there.
@@ -113,9 +112,9 @@ func (p *Pool) Take(ctx context.Context, bytes int64, purpose Purpose, take func
 		return err
 	}
 	err := take()
-	p.ledger.mu.Lock()
-	p.ledger.reserved -= bytes
-	p.ledger.mu.Unlock()
+	p.ledger().mu.Lock()
+	p.ledger().reserved -= bytes
+	p.ledger().mu.Unlock()
 	// Something outside the driver took the space first.
 	if errors.Is(err, errs.NoSpace) && p.Refresh(ctx) == nil {
 		if space, spaceErr := p.Space(); spaceErr == nil {
@@ -152,15 +151,15 @@ func (p *Pool) reserve(ctx context.Context, bytes int64, purpose Purpose) error 
 
 // tryReserve returns neither true nor an error if the space may yet come.
 func (p *Pool) tryReserve(bytes int64, purpose Purpose) (bool, error) {
-	p.ledger.mu.Lock()
-	defer p.ledger.mu.Unlock()
+	p.ledger().mu.Lock()
+	defer p.ledger().mu.Unlock()
 	space, err := p.Space()
 	if err != nil {
 		return false, err
 	}
 	switch usable := p.usable(space, purpose); {
-	case bytes <= usable-p.ledger.reserved:
-		p.ledger.reserved += bytes
+	case bytes <= usable-p.ledger().reserved:
+		p.ledger().reserved += bytes
 		return true, nil
 	case bytes <= usable+space.Returning:
 		return false, nil

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/headroom-csi/headroom/pkg/autogrow"
+	"github.com/headroom-csi/headroom/pkg/router"
 	"github.com/headroom-csi/headroom/pkg/volume"
 )
 
@@ -80,11 +81,30 @@ func (c *Cluster) Adopt(r AdoptRequest) (Adoption, error) {
 	if r.Claim == "" {
 		c.adoptSnapshots(&a, r, found)
 	}
-	if len(a.Volumes)+len(a.Snapshots) < max(len(r.Names), 1) {
+	// A name that needs no step may be one that an interrupted run finished.
+	isAbsent := func(name string) bool { return !c.holds(r.Node, name) }
+	if len(a.Volumes)+len(a.Snapshots) == 0 || slices.ContainsFunc(r.Names, isAbsent) {
 		nothing := fmt.Sprintf("node %q has no such volume or snapshot to adopt: `kubectl headroom orphans` lists them", r.Node)
 		return Adoption{}, errors.New(strings.Join(append(a.Notes, nothing), "; "))
 	}
 	return a, nil
+}
+
+func (c *Cluster) holds(node, nameOrID string) bool {
+	status := c.Storage[node]
+	return slices.ContainsFunc(status.Volumes, func(v router.VolumeStatus) bool { return v.Name == nameOrID || v.ID == nameOrID }) ||
+		slices.ContainsFunc(status.Snapshots, func(s router.SnapshotStatus) bool { return s.Name == nameOrID || s.ID == nameOrID })
+}
+
+// Within keeps the steps that an earlier plan had too. What was made between two reads of the state looks like an orphan once.
+func (a Adoption) Within(earlier Adoption) Adoption {
+	a.Volumes = slices.DeleteFunc(slices.Clone(a.Volumes), func(step VolumeAdoption) bool {
+		return !slices.ContainsFunc(earlier.Volumes, func(other VolumeAdoption) bool { return other.PV.Name == step.PV.Name })
+	})
+	a.Snapshots = slices.DeleteFunc(slices.Clone(a.Snapshots), func(step SnapshotAdoption) bool {
+		return !slices.ContainsFunc(earlier.Snapshots, func(other SnapshotAdoption) bool { return other.Handle == step.Handle })
+	})
+	return a
 }
 
 func (c *Cluster) checkRequest(r AdoptRequest) error {

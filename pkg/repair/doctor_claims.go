@@ -85,6 +85,9 @@ func (d *doctor) checkClaims() {
 				d.find(string(finding.Reason), object, finding.Message, "")
 			}
 		}
+		if c.Status.Phase == core.ClaimLost {
+			d.find("ClaimLost", object, "its PersistentVolume is gone, so no new pod can use it", "if `kubectl headroom orphans` lists its volume, run `kubectl headroom adopt` on that node")
+		}
 		id, hasPV := autogrow.VolumeID(d.pvs[c.Spec.VolumeName])
 		if !hasPV {
 			continue
@@ -157,6 +160,11 @@ func (d *doctor) misfits(node string, waiting []Claim) (misfits []string) {
 	taken := map[string]int64{}
 	for _, c := range waiting {
 		name, request := poolOfClass(c.Class), autogrow.Request(c.PersistentVolumeClaim)
+		made := ProvisionedName(c.PersistentVolumeClaim)
+		// A pool that is not open has no figures, and a volume that has been begun has its room.
+		if _, copying := d.Copies[made]; copying || d.named[made] != nil || d.Pool(node, name).Error != "" {
+			continue
+		}
 		room := max(0, d.Pool(node, name).FreeForNew-taken[name])
 		taken[name] += request
 		if request > room {

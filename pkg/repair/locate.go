@@ -41,7 +41,8 @@ func (c *Cluster) locate(id volume.ID, node string) location {
 	switch {
 	case c.Volumes[id.String()] != nil || c.Snapshots[id.String()] != nil:
 		at.verdict = present
-	case holder != "":
+	// While its own node is only silent, what another has may be an old copy.
+	case holder != "" && (c.Answers(node) || c.dead(node)):
 		at.verdict, at.reason = moved, fmt.Sprintf("its %s is now on node %q: run `kubectl headroom adopt %[2]s`", id.Kind(), holder)
 	case c.dead(node):
 		at.verdict, at.reason = nodeDead, "its node is not connected: "+c.absence(node)
@@ -68,11 +69,11 @@ func (c *Cluster) silence(node string) string {
 	return "its node may be connected: " + c.Doubt(node)
 }
 
-// possibleHolder describes a connected node that cannot tell all that it holds, or returns "". A disk may have moved there.
+// possibleHolder describes a live node that cannot tell all that it holds, or returns "". A disk may have moved there.
 func (c *Cluster) possibleHolder() string {
-	for _, name := range sortedKeys(c.Storage) {
+	for _, name := range append(c.expectedNodes(), sortedKeys(c.Storage)...) {
 		switch {
-		case !c.connected(name):
+		case c.dead(name):
 		case !c.Answers(name):
 			return fmt.Sprintf("node %q, which does not answer", name)
 		case c.unopened(name) != "":

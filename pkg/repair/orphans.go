@@ -198,7 +198,7 @@ func (c *Cluster) checkGone(one Stranded) error {
 }
 
 func (c *Cluster) checkVolumeIdle(one *Volume) error {
-	if one.Used != nil {
+	if one.Used != nil || one.Staged {
 		return fmt.Errorf("it is mounted on node %q: stop its pod, or keep it with `kubectl headroom adopt %[1]s %s`", one.Node, one.Name)
 	}
 	pvc := c.claimWithoutPV(one)

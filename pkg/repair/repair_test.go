@@ -276,3 +276,39 @@ func TestAnInterruptedReplacementKeepsItsVolume(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, core.PersistentVolumeReclaimRetain, adoption.Volumes[0].PV.Spec.PersistentVolumeReclaimPolicy, "its claim went meanwhile")
 }
+
+func TestASilentNodeMayHaveTheData(t *testing.T) {
+	w := repairtest.New("a", "b", "c")
+	w.Claim("b", "data")
+	w.Kill("b")
+	w.Disconnect("c")
+	require.ErrorContains(t, errorOf(w.Cluster().Retire("b", nil)), `may have moved to node "c"`)
+
+	w = shop()
+	w.MoveDisks("b", "a")
+	w.Disconnect("b")
+	require.Error(t, errorOf(w.Cluster().Adopt(repair.AdoptRequest{Node: "a"})), "node a may have an old copy")
+}
+
+func TestAdoptPassesOverNamesThatAreDone(t *testing.T) {
+	w := shop()
+	w.Volume("b", "left")
+	plan, err := w.Cluster().Adopt(repair.AdoptRequest{Node: "b", Names: []string{"pv-data", "pv-left"}})
+	require.NoError(t, err)
+	require.Len(t, plan.Volumes, 1)
+	require.Empty(t, plan.Within(repair.Adoption{}).Volumes)
+	require.Error(t, errorOf(w.Cluster().Adopt(repair.AdoptRequest{Node: "b", Names: []string{"typo", "pv-left"}})))
+}
+
+func TestDoctorFindsALostClaim(t *testing.T) {
+	w := shop()
+	w.PVs, w.Claims[0].Status.Phase = nil, core.ClaimLost
+	require.Contains(t, findings(w, "ClaimLost"), "adopt")
+}
+
+func TestAStagedBlockVolumeIsNotDeleted(t *testing.T) {
+	w := shop()
+	w.Volume("b", "raw")
+	w.Storage("b").Volumes[1].Staged = true
+	require.ErrorContains(t, errorOf(w.Cluster().DeleteOrphan("pv-raw")), "it is mounted")
+}

@@ -99,5 +99,7 @@ func (c *Cluster) rebind(old *core.PersistentVolume, one *Volume, claim string) 
 		return VolumeAdoption{}, fmt.Errorf("pv/%s belongs to the claim %s: set its policy to Retain, and delete that claim first", old.Name, claimName(old))
 	}
 	pv := old.DeepCopy()
+	// If the claim binds elsewhere meanwhile, Kubernetes releases this one.
+	pv.Spec.PersistentVolumeReclaimPolicy = core.PersistentVolumeReclaimRetain
 	return VolumeAdoption{PV: pv, Rebind: true}, c.reserve(pv, one, claim)
 }

@@ -113,6 +113,7 @@ type VolumeStatus struct {
 	Claim   string `json:"claim,omitempty"`
 	Content string `json:"content"`
 	Size    int64  `json:"size"`
+	Staged  bool   `json:"staged,omitempty"`
 	// Used and Available are known only for a mounted filesystem.
 	Used      *int64           `json:"used,omitempty"`
 	Available *int64           `json:"available,omitempty"`

@@ -77,6 +77,12 @@ func (m *Manager) Examine(id ID) Examination {
 	return e
 }
 
+// IsStaged reports whether the volume is staged, or may be.
+func (m *Manager) IsStaged(id ID) bool {
+	use, err := m.useOf(id)
+	return err != nil || use.staging != nil
+}
+
 func (e *Examination) add(reason Reason, usable bool, message string) {
 	e.Findings = append(e.Findings, Finding{reason, message, usable})
 }

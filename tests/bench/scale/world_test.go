@@ -165,7 +165,7 @@ func (w *world) addNode(name string, pin *router.Pin) {
 	volumes := rig.Must(volume.Start(ctx, volume.Config{
 		Node: name, Pools: []pool.Spec{{Name: pool.DefaultName}}, StateDir: filepath.Join(w.dir, name), Patience: time.Minute,
 		Open: func(_ context.Context, spec pool.Spec, _ *os.Root) (*pool.Pool, error) {
-			return pool.New(spec, backendtest.NewMemory(string(volume.KeyOf(name)))), nil
+			return &pool.Pool{Spec: spec, Backend: backendtest.NewMemory(string(volume.KeyOf(name)))}, nil
 		},
 	}))(w)
 	w.Cleanup(func() { require.NoError(w, volumes.Close()) })
