@@ -30,7 +30,8 @@ type Machine struct {
 }
 
 // kernelSettings save an emulated processor work that has nothing to do with storage.
-const kernelSettings = "console=ttyS0 loglevel=4 panic=-1 mitigations=off norandmaps nokaslr init_on_alloc=0 tsc=reliable cryptomgr.notests audit=0"
+// On a busy host, the check of the timer fails, and the kernel then runs with a wrong clock.
+const kernelSettings = "console=ttyS0 loglevel=4 panic=-1 mitigations=off norandmaps nokaslr init_on_alloc=0 tsc=reliable cryptomgr.notests audit=0 no_timer_check"
 
 var hardwareVirtualisation = regexp.MustCompile(`\b(vmx|svm)\b`)
 
