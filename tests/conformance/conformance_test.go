@@ -24,6 +24,8 @@ var (
 	procs = flag.Int("procs", 6, "how many specs run at once")
 )
 
+func focusPattern() string { return "External.Storage.*(" + *focus + ")" }
+
 func TestMain(m *testing.M) { scene.Main(m) }
 
 // buildSuite returns a directory with the programs suite, ginkgo and agnhost.
@@ -78,7 +80,7 @@ func TestExternalStorage(t *testing.T) {
 	programs, report := buildSuite(t), filepath.Join(scene.Cluster.Source, ".lab", "conformance.json")
 	require.NoError(t, os.RemoveAll(report))
 	args := []string{
-		programs + "/ginkgo", "--no-color", "--timeout=150m", fmt.Sprint("--procs=", *procs), "--focus=External.Storage.*" + *focus,
+		programs + "/ginkgo", "--no-color", "--timeout=150m", fmt.Sprint("--procs=", *procs), "--focus=" + focusPattern(),
 		"--output-dir=" + filepath.Dir(report), "--json-report=" + filepath.Base(report),
 	}
 	for _, left := range leftOut {

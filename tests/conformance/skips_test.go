@@ -22,7 +22,8 @@ var leftOut = []skip{
 	{`\[Disruptive\]`, "it restarts kubelet over SSH, which the nodes lack"},
 	{`\[Feature:Windows\]`, "it is for Windows"},
 	{`stress|performance`, "it is a load test, which needs real nodes"},
-	{`should support volume limits`, "the driver sets no limit on a node's volumes"},
+	{`volumeLimits`, "the driver sets no limit on a node's volumes"},
+	{`filesystem volmode.* restored snapshot`, "the suite gives this pattern no type of snapshot; the spec runs on ext4, xfs and block"},
 	{`any volume data source`, "it needs the images of a volume populator and its validator"},
 }
 
@@ -56,7 +57,7 @@ func checkReport(t *testing.T, path string) {
 	var reports []types.Report
 	require.NoError(t, json.Unmarshal(rig.Must(os.ReadFile(path))(t), &reports))
 	require.Len(t, reports, 1)
-	counts, focused := map[string]int{}, regexp.MustCompile("External.Storage.*"+*focus)
+	counts, focused := map[string]int{}, regexp.MustCompile(focusPattern())
 	for _, spec := range reports[0].SpecReports {
 		name, outcome := spec.FullText(), spec.State.String()
 		if !focused.MatchString(name) {
