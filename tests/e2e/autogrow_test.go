@@ -41,7 +41,8 @@ func TestFastWriterNeverMeetsTheEnd(t *testing.T) {
 				if filesystem == "xfs" {
 					class = s.Class(class, "xfs", scene.XFS)
 				}
-				growing, fixed := s.NewClaim("growing", class, "512Mi", limit("20Gi")), s.NewClaim("fixed", class, "512Mi")
+				// The page cache takes 512Mi in less time than lvextend needs on a processor that it shares with the writer.
+				growing, fixed := s.NewClaim("growing", class, "1Gi", limit("20Gi")), s.NewClaim("fixed", class, "1Gi")
 				pod := s.Run("writer", node2, growing, fixed)
 				start := time.Now()
 				require.NoError(t, pod.Fill(growing, 1, data))
