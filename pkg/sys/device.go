@@ -74,32 +74,6 @@ func (d Device) EnsureAttribute(name, value string) error {
 	return err
 }
 
-// Writes is what the kernel has counted of the changes to a device.
-type Writes struct {
-	// Sectors have been written, zeroed or discarded. InFlight requests are not among them yet.
-	Sectors, InFlight int64
-}
-
-// Writes fails if the kernel does not count.
-func (d Device) Writes() (writes Writes, err error) {
-	// In this order, a request that ends meanwhile is in one figure or both.
-	inFlight, inFlightErr := d.Attribute("inflight")
-	stat, statErr := d.Attribute("stat")
-	counting, err := d.Attribute("queue/iostats")
-	if err := errors.Join(inFlightErr, statErr, err); err != nil {
-		return writes, err
-	}
-	const sectorsWritten, sectorsDiscarded = 6, 13
-	fields := strings.Fields(stat)
-	if counting != "1" || len(fields) <= sectorsDiscarded {
-		return writes, fmt.Errorf("the kernel does not count the writes to %s: set its queue/iostats to 1", d.Path)
-	}
-	var reads, written, discarded int64
-	_, err = fmt.Sscan(inFlight+" "+fields[sectorsWritten]+" "+fields[sectorsDiscarded], &reads, &writes.InFlight, &written, &discarded)
-	writes.Sectors = written + discarded
-	return writes, err
-}
-
 // Size returns the size that the kernel serves now.
 func (d Device) Size() (int64, error) {
 	sectors, err := d.IntAttribute("size")
