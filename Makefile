@@ -56,7 +56,7 @@ test: lab-tools
 	$(subst CGO_ENABLED=0,CGO_ENABLED=1,$(LAB_TEST)) -race -short ./tests/transfer
 
 crash: lab-tools
-	$(LAB_TEST) -v ./tests/crash ./tests/transfer ./tests/standalone
+	$(LAB_TEST) -v ./tests/crash ./tests/standalone ./tests/sanity ./tests/transfer
 
 lint:
 	@hack/need lint

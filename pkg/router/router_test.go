@@ -62,7 +62,9 @@ type network struct {
 	pin     *Pin
 }
 
-func newNetwork(t *testing.T) network {
+func newNetwork(t *testing.T) network { return newNetworkWithLimit(t, 3*pingEvery) }
+
+func newNetworkWithLimit(t *testing.T, silence time.Duration) network {
 	t.Helper()
 	t.Parallel()
 	certificate, key, err := NewKey()
@@ -75,7 +77,7 @@ func newNetwork(t *testing.T) network {
 		}
 		return nil
 	})
-	hub.silence = 3 * pingEvery
+	hub.silence = silence
 	hub.started = hub.started.Add(-settleTime)
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	require.NoError(t, err)
@@ -184,6 +186,16 @@ func TestSilentPeerIsDroppedAndAnIdleOneIsKept(t *testing.T) {
 
 	require.NoError(t, idle.conn.Close())
 	require.Eventually(t, func() bool { n := w.hub.find(volume.NodeHash("idle")); return n != idle && n.Connected() }, time.Minute, time.Millisecond)
+}
+
+func TestNodeThatIsSilentForTenSecondsStaysConnected(t *testing.T) {
+	t.Parallel()
+	w := newNetworkWithLimit(t, silenceLimit)
+	conn, err := w.uplink("busy").Connect(t.Context(), w.address)
+	require.NoError(t, err)
+	defer func() { _ = conn.Close() }()
+	w.await("busy", true)
+	require.Never(t, func() bool { return !w.hub.find(volume.NodeHash("busy")).Connected() }, 10*time.Second, 100*time.Millisecond)
 }
 
 // A slow process has long, so only the kernel can tell in good time that the other host is dead.

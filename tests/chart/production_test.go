@@ -82,3 +82,11 @@ func TestNumbersGivenAsText(t *testing.T) {
 		require.ErrorContains(t, err, "/pools/0/overcommit")
 	}
 }
+
+func TestLivenessGivesABusyDriverMinutes(t *testing.T) {
+	rendered := render(t)
+	for _, pod := range []core.PodTemplateSpec{objects[apps.StatefulSet](t, rendered, "StatefulSet")[0].Spec.Template, objects[apps.DaemonSet](t, rendered, "DaemonSet")[0].Spec.Template} {
+		probe := pod.Spec.Containers[0].LivenessProbe
+		require.GreaterOrEqual(t, probe.FailureThreshold*probe.PeriodSeconds, int32(300))
+	}
+}

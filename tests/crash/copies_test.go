@@ -127,9 +127,8 @@ func (s *sweep) interruptCopy(c copying, how interruption, step int) (name strin
 
 // TestSweepOfGrowthUnderASnapshot interrupts the growth of a thick volume whose snapshot has yet to be copied out.
 func TestSweepOfGrowthUnderASnapshot(t *testing.T) {
-	ways := interruptions
 	if testing.Short() {
-		ways = []interruption{{mode: "kill", restart: true}}
+		t.Skip("each point takes seconds in a guest; `make crash` runs this")
 	}
 	lab.Run(t, rig.ThickLVM.Name, lab.LVM|lab.Ext4Growth, func(t *testing.T) {
 		t.Parallel()
@@ -139,7 +138,7 @@ func TestSweepOfGrowthUnderASnapshot(t *testing.T) {
 		snapshot, first := s.v.PlanSnapshot(), s.v.Size
 		require.NoError(t, snapshot.Take())
 		writer := rig.StartWriter(t, s.v.Target+"/more")
-		points := everyPoint(s, "grow under a snapshot", ways, func(how interruption, step int) (string, bool) {
+		points := everyPoint(s, "grow under a snapshot", interruptions, func(how interruption, step int) (string, bool) {
 			rig.Eventually(t, "the copy is under way", func() bool { return strings.Contains(s.d.Log(), "stalled at copy") })
 			s.v.Size += growthStep
 			require.NoError(t, os.WriteFile(s.faultFile(), fmt.Append(nil, how.mode, " ", step), 0o600))

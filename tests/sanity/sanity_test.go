@@ -23,15 +23,28 @@ func TestMain(m *testing.M) { lab.Main(m, lab.Driver) }
 // unadvertised matches the specs of the capabilities that the driver does not claim. No other may be skipped.
 var unadvertised = regexp.MustCompile(`(?i)snapshot with accessibility|attribute class|ModifyVolume|Controller(Unp|P)ublishVolume|volume lifecycle|(List|Storage)\w*Health|GroupController|get_?node_?info`)
 
+// accessTypes leaves each kind of pool one with -short, since a guest is slow.
+func accessTypes(kind rig.Kind) []string {
+	switch {
+	case !testing.Short():
+		return []string{"mount", "block"}
+	case kind.Thin:
+		return []string{"block"}
+	}
+	return []string{"mount"}
+}
+
 func TestSanity(t *testing.T) {
 	var drivers []*rig.Driver
+	suites := 0
 	for _, kind := range rig.Kinds {
 		if !lab.Here(kind.Name, kind.Need(rig.Ext4)) {
 			continue
 		}
 		d := rig.Start(t, kind.NewPool(t, 2*size.GiB))
 		drivers = append(drivers, d)
-		for _, access := range []string{"mount", "block"} {
+		for _, access := range accessTypes(kind) {
+			suites++
 			config := sanity.NewTestConfig()
 			config.Address, config.TestVolumeAccessType = d.Endpoint(), access
 			config.TargetPath, config.StagingPath = filepath.Join(d.Dir, "target"), filepath.Join(d.Dir, "staging")
@@ -59,7 +72,7 @@ func TestSanity(t *testing.T) {
 		}
 	}
 	const expansionSpecs = 7
-	require.Equal(t, 2*len(drivers)*expansionSpecs, expansions)
+	require.Equal(t, suites*expansionSpecs, expansions)
 	for _, d := range drivers {
 		d.RequireNothingHeld()
 		rig.Eventually(t, "the pool is empty", func() bool { return len(d.Pool.Stored(t)) == 0 })
