@@ -189,7 +189,6 @@ func TestSilentPeerIsDroppedAndAnIdleOneIsKept(t *testing.T) {
 }
 
 func TestNodeThatIsSilentForTenSecondsStaysConnected(t *testing.T) {
-	t.Parallel()
 	w := newNetworkWithLimit(t, silenceLimit)
 	conn, err := w.uplink("busy").Connect(t.Context(), w.address)
 	require.NoError(t, err)

@@ -146,6 +146,9 @@ type Pool struct {
 // ThinPool is the name of the thin pool in a thin LVM Pool's group.
 const ThinPool = "thin"
 
+// ThinSpare is what the driver leaves unpromised in such a thin pool.
+const ThinSpare = 4 * size.MiB
+
 // NewPool makes a pool of exactly that many bytes, a multiple of 4 MiB.
 func (k Kind) NewPool(t T, bytes int64) *Pool {
 	t.Helper()
@@ -189,7 +192,7 @@ func (p *Pool) Make(t T, bytes int64) {
 	t.Helper()
 	p.Run(t, "vgcreate", p.Group, p.Devices[0])
 	if p.Thin {
-		p.Run(t, "lvcreate", "--type", "thin-pool", "--size", fmt.Sprint(bytes, "b"), "--chunksize", "64k",
+		p.Run(t, "lvcreate", "--type", "thin-pool", "--size", fmt.Sprint(bytes+ThinSpare, "b"), "--chunksize", "64k",
 			"--poolmetadatasize", "32m", "--poolmetadataspare", "n", "--name", ThinPool, p.Group)
 	}
 }

@@ -125,7 +125,7 @@ func TestDeadDeviceElsewhereDoesNotHangTheGroup(t *testing.T) {
 }
 
 func TestNearlyFullThinPoolMakesNoNewPromises(t *testing.T) {
-	onLVM(t, rig.ThinLVM, 32*mib, func(t *testing.T, pool *rig.Pool) {
+	onLVM(t, rig.ThinLVM, 32*mib-rig.ThinSpare, func(t *testing.T, pool *rig.Pool) {
 		d := rig.Start(t, pool.With("overcommit=10"))
 		v := d.Create(rig.Block, 64*mib).Mount()
 		overwrite(t, v.Target, 0, bytes.Repeat([]byte{1}, int(30*mib)))
@@ -152,7 +152,7 @@ func TestThickAndThinPoolsShareAGroup(t *testing.T) {
 		d.Restart()
 		require.ElementsMatch(t, []string{thin.ID, thick.ID}, listed(t, d, 0))
 		require.Equal(t, 56*mib, d.Capacity("default"))
-		require.Equal(t, 208*mib, d.Capacity("thick"))
+		require.Equal(t, 208*mib-rig.ThinSpare, d.Capacity("thick"))
 
 		requireRefusal(t, rig.NewDriver(t, pool), "another process")
 		requireRefusal(t, rig.NewDriver(t, &rig.Pool{Settings: "type=lvm,vg=" + pool.Group + "x"}), "was not found", "vgcreate")

@@ -3,6 +3,7 @@ package lvm
 import (
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/headroom-csi/headroom/pkg/backend"
@@ -76,6 +77,19 @@ func (r report) poolID(config Config) (string, error) {
 	return plainUUID(uuid), nil
 }
 
+// spareOf returns what a thin pool never promises. A block that was once shared is overwritten
+// by taking a new one, and the old one is freed only afterwards, so a pool with none to spare stalls.
+func (r report) spareOf(thinPool logicalVolume) int64 {
+	const chunks = 16
+	spare := int64(1)
+	for _, segment := range r.Segments {
+		if chunk, err := strconv.ParseInt(segment.ChunkSize, 10, 64); err == nil && segment.UUID == thinPool.UUID {
+			spare = max(spare, chunks*chunk)
+		}
+	}
+	return size.RoundUp(spare, r.Groups[0].ExtentSize)
+}
+
 // adopt makes a report the inventory. The caller holds p.turn.
 func (p *Pool) adopt(found report) error {
 	id, err := found.poolID(p.config)
@@ -90,7 +104,7 @@ func (p *Pool) adopt(found report) error {
 	var thinPromised int64
 	for _, volume := range found.Volumes {
 		if volume.Name == p.config.ThinPool {
-			next.total = size.Scale(volume.Size, p.config.Overcommit)
+			next.total = size.Scale(max(0, volume.Size-found.spareOf(volume)), p.config.Overcommit)
 		}
 		if !volume.isThin() {
 			volume.ThinPool = ""

@@ -25,7 +25,7 @@ var reportArgs = []string{
 	"--configreport", "vg", "-o", "vg_uuid,vg_extent_size,vg_size,vg_free,vg_missing_pv_count,vg_mda_free",
 	"--configreport", "pv", "-o", "pv_name",
 	"--configreport", "lv", "-o", "lv_name,lv_uuid,lv_size,lv_tags,pool_lv,lv_layout,origin,origin_size",
-	"--configreport", "seg", "-o", "lv_uuid,zero",
+	"--configreport", "seg", "-o", "lv_uuid,zero,chunk_size",
 	"--configreport", "pvseg", "-o", "pvseg_start",
 }
 
@@ -40,8 +40,9 @@ type report struct {
 	} `json:"vg"`
 	Volumes  []logicalVolume `json:"lv"`
 	Segments []struct {
-		UUID string `json:"lv_uuid"`
-		Zero string `json:"zero"`
+		UUID      string `json:"lv_uuid"`
+		Zero      string `json:"zero"`
+		ChunkSize string `json:"chunk_size"`
 	} `json:"seg"`
 	// readFrom are the devices that lvm was shown.
 	readFrom []string
