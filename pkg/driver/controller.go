@@ -16,7 +16,7 @@ import (
 	"github.com/headroom-csi/headroom/pkg/volume"
 )
 
-// UnwantedKey, in the metadata of CreateVolume, says that the claim has been deleted. CSI has no call to end a creation.
+// UnwantedKey in the metadata of CreateVolume says that the claim has been deleted. CSI has no call to end a creation.
 const UnwantedKey = "headroom-unwanted"
 
 // Controller is the CSI Controller service for the volumes of one node.

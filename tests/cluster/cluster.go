@@ -283,11 +283,12 @@ func (c *Cluster) Start(ctx context.Context, part string) error {
 
 // OnNode runs a program on a node, outside any container.
 func (c *Cluster) OnNode(ctx context.Context, node string, args ...string) (string, error) {
-	return c.onNode(ctx, node, agentRequest{Args: args})
+	return c.OnNodeWithInput(ctx, node, nil, args...)
 }
 
-func (c *Cluster) onNode(ctx context.Context, node string, request agentRequest) (string, error) {
-	body, err := json.Marshal(request)
+// OnNodeWithInput is OnNode for a program that reads its standard input.
+func (c *Cluster) OnNodeWithInput(ctx context.Context, node string, input []byte, args ...string) (string, error) {
+	body, err := json.Marshal(agentRequest{Args: args, Input: input})
 	if err != nil {
 		return "", err
 	}

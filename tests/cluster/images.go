@@ -139,7 +139,7 @@ func (c *Cluster) AddImage(ctx context.Context, name, dir, recipe string) error 
 	}
 	archive, err := os.ReadFile(b.archive(name))
 	for _, node := range Nodes {
-		_, importErr := c.onNode(ctx, node, agentRequest{Args: []string{"ctr", "--namespace", "k8s.io", "images", "import", "-"}, Input: archive})
+		_, importErr := c.OnNodeWithInput(ctx, node, archive, "ctr", "--namespace", "k8s.io", "images", "import", "-")
 		err = errors.Join(err, importErr)
 	}
 	return errors.Join(err, os.Remove(b.archive(name)))

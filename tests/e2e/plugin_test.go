@@ -310,9 +310,8 @@ func TestDiskMovesToAnotherNodeAndANodeIsReimaged(t *testing.T) {
 	require.ErrorContains(t, pluginFails(t, s, "retire", node1, "--yes"), "nothing to retire")
 
 	// node-1 loses its pool and gets the disk of node-2, which starts afresh.
-	s.OnNode(node2, "sh", "-c", fmt.Sprintf("cd %s && tar --sparse -czf /lab/disk.tgz . && rm -rf ./*", dir))
-	require.NoError(t, os.Rename(filepath.Join(scene.Cluster.Dir, node2, "disk.tgz"), filepath.Join(scene.Cluster.Dir, node1, "disk.tgz")))
-	s.OnNode(node1, "sh", "-c", fmt.Sprintf("cd %s && rm -rf ./* && tar -xf /lab/disk.tgz", dir))
+	disk := rig.Must(scene.Cluster.OnNode(s.Ctx, node2, "sh", "-c", fmt.Sprintf("cd %s && tar --sparse -cz . && rm -rf ./*", dir)))(t)
+	rig.Must(scene.Cluster.OnNodeWithInput(s.Ctx, node1, []byte(disk), "sh", "-c", fmt.Sprintf("cd %s && rm -rf ./* && tar -xz", dir)))(t)
 	s.Driver("delete", "pod", "--selector=app.kubernetes.io/component=node")
 	require.NoError(t, scene.Cluster.AwaitDriver(s.Ctx))
 	s.Eventually("both nodes are back", func() bool { return findings(t, s, "NodeNotConnected") == "" })

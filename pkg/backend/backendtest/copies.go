@@ -12,7 +12,8 @@ import (
 )
 
 // requireRead checks that a copy of what is stored under key has that start, and then only zeros.
-func (s *suite) requireRead(t *testing.T, key backend.Key, start []byte, length int64) {
+func (s *suite) requireRead(t *testing.T, key backend.Key, start []byte) {
+	const length = small
 	got := bytes.Repeat([]byte{0xff}, int(length))
 	require.NoError(t, s.Read(t.Context(), key, func(image blocks.Image) error {
 		require.Equal(t, length, image.Size())
@@ -34,13 +35,13 @@ func (s *suite) reading(t *testing.T) {
 	draft, err := s.Allocate(t.Context(), volume)
 	require.NoError(t, err)
 	write(t, draft.Path(), pattern)
-	s.requireRead(t, volume.Key, pattern, small)
+	s.requireRead(t, volume.Key, pattern)
 	require.NoError(t, draft.Commit(t.Context()))
 	device, err := s.Attach(t.Context(), volume.Key)
 	require.NoError(t, err)
 	longer := bytes.Repeat(pattern, 9)
 	write(t, device.Path, longer)
-	s.requireRead(t, volume.Key, longer, small)
+	s.requireRead(t, volume.Key, longer)
 	require.Error(t, s.Read(t.Context(), s.plan(0).Key, func(blocks.Image) error { return nil }))
 }
 
@@ -58,7 +59,7 @@ func (s *suite) capturing(t *testing.T) {
 	require.NoError(t, err)
 	require.False(t, s.Has(captured.Key))
 	write(t, device.Path, bytes.Repeat([]byte{1}, int(small)))
-	s.requireRead(t, captured.Key, pattern, small)
+	s.requireRead(t, captured.Key, pattern)
 	require.NoError(t, draft.Commit(t.Context()))
 
 	require.NoError(t, s.Grow(t.Context(), source.Key, 3*small))
@@ -77,6 +78,6 @@ func (s *suite) capturing(t *testing.T) {
 	} else {
 		require.NoError(t, err)
 	}
-	s.requireRead(t, captured.Key, pattern, small)
+	s.requireRead(t, captured.Key, pattern)
 	require.NoError(t, s.Delete(t.Context(), captured.Key))
 }
